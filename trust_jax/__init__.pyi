@@ -1,0 +1,17 @@
+from .data.recording import Recording as Recording
+from .data.recording import load_recording as load_recording
+from .data.video import read_video as read_video
+from .detection.frames import pad_detections as pad_detections
+from .detection.methods import make_adapter as make_adapter
+from .errors import InputError as InputError
+from .models.detector import load_detector as load_detector
+from .pipeline.replay import run as run
+from .types import MODERATE as MODERATE
+from .types import SATURATING as SATURATING
+from .types import Adapter as Adapter
+from .types import Detections as Detections
+from .types import DetectorSpec as DetectorSpec
+from .types import FrameOutputs as FrameOutputs
+from .types import ScoreScale as ScoreScale
+
+__version__: str

@@ -1,0 +1,1 @@
+"""absl front ends, with no logic of their own."""

@@ -1,0 +1,1 @@
+"""Video, recordings, labels, data sets and synthetic drift."""

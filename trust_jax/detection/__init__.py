@@ -1,0 +1,1 @@
+"""Adaptation methods for detectors, and the parts they are composed of."""

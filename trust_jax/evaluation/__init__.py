@@ -1,0 +1,1 @@
+"""Batched runs, metrics, tuning, tables and plots."""

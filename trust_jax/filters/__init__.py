@@ -1,0 +1,1 @@
+"""Pure maths, with no notion of a detector."""

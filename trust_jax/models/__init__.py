@@ -1,0 +1,1 @@
+"""Networks in Flax NNX, loaded from Hugging Face checkpoints."""

@@ -1,0 +1,1 @@
+"""The streaming jobs: detect, record and replay."""

@@ -1,0 +1,111 @@
+"""What the parts hand to each other."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt8
+
+Image = UInt8[np.ndarray, "height width 3"]
+"""An upright RGB picture."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreScale:
+    """How to read a detector's scores. Every default threshold comes from here.
+
+    Attributes:
+        weak: Boxes from this score up may continue a track.
+        confident: Boxes from this score up are believed: they start tracks and are shown.
+        ceiling: What the detector gives a plain, unoccluded object.
+        duplicate_weight: The share of its score that a box keeps when NMS suppresses it.
+    """
+
+    weak: float
+    confident: float
+    ceiling: float
+    duplicate_weight: float
+
+
+SATURATING = ScoreScale(weak=0.3, confident=0.7, ceiling=1.0, duplicate_weight=1.0)
+"""Softmax detectors such as DETR and Faster R-CNN: true boxes crowd near 1, with few duplicates."""
+
+MODERATE = ScoreScale(weak=0.15, confident=0.3, ceiling=0.7, duplicate_weight=0.0)
+"""Focal-loss detectors such as Grounding DINO: true boxes score 0.3-0.7, among near-duplicates."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DetectorSpec:
+    """What a method must know of a detector before it sees a frame.
+
+    Attributes:
+        class_names: The requested classes, spelled as the user typed them.
+        num_queries: Rows in each `FrameOutputs`.
+        feature_dim: Width of the query features; 0 when the detector gives none.
+        score_scale: How to read the scores.
+    """
+
+    class_names: tuple[str, ...]
+    num_queries: int
+    feature_dim: int
+    score_scale: ScoreScale
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+
+class FrameOutputs(NamedTuple):
+    """A detector's raw answer for one frame: one row per query, in the network's order.
+
+    Attributes:
+        boxes: x0, y0, x1, y1 in pixels of the given image.
+        scores: The detector's confidence in its best requested class; 0 marks padding.
+        class_probs: Softmax over the requested classes (the paper's p^vlm).
+        features: Input of the classification head; zero columns wide when there is none.
+        class_embeddings: One direction per class in feature space; zeros when there are none.
+        image_size: Width and height.
+        time: Seconds; NaN when unknown.
+        observed: False when the detector skipped the frame, so that it counts as no miss.
+    """
+
+    boxes: Float[Array, "queries 4"]
+    scores: Float[Array, " queries"]
+    class_probs: Float[Array, "queries classes"]
+    features: Float[Array, "queries dim"]
+    class_embeddings: Float[Array, "classes dim"]
+    image_size: Float[Array, " 2"]
+    time: Float[Array, ""]
+    observed: Bool[Array, ""]
+
+
+class Detections(NamedTuple):
+    """A method's answer for one frame, or for many along leading axes.
+
+    Row q belongs to query q. Methods that bridge misses add a row per track slot after those.
+
+    Attributes:
+        boxes: x0, y0, x1, y1 in pixels.
+        scores: On the detector's scale.
+        labels: Indices into `DetectorSpec.class_names`.
+        class_probs: The adapted distribution over classes.
+        track_ids: -1 for a box without a track.
+        source_query: The query behind the box; -1 while a track coasts.
+        valid: Which rows hold a box.
+    """
+
+    boxes: Float[Array, "*frames rows 4"]
+    scores: Float[Array, "*frames rows"]
+    labels: Int[Array, "*frames rows"]
+    class_probs: Float[Array, "*frames rows classes"]
+    track_ids: Int[Array, "*frames rows"]
+    source_query: Int[Array, "*frames rows"]
+    valid: Bool[Array, "*frames rows"]
+
+
+class Adapter(NamedTuple):
+    """A method: a pair of pure functions. `step` is jitted and fits `lax.scan` and `vmap`."""
+
+    init: Callable[[DetectorSpec], Any]
+    step: Callable[[Any, FrameOutputs], tuple[Any, Detections]]
