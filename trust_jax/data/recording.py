@@ -1,0 +1,215 @@
+"""A detector's outputs on one video, to be replayed without the detector."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
+
+from trust_jax.data import npz
+from trust_jax.data import recording_format as layout
+from trust_jax.data.storage import check_version
+from trust_jax.errors import InputError
+from trust_jax.types import MODERATE, SATURATING, DetectorSpec, FrameOutputs, ScoreScale
+
+ROW_FIELDS = ("boxes", "scores", "class_probs", "features")
+"""The fields of `FrameOutputs` that have a row per query."""
+
+_IN_MEMORY_BYTES = 2**25  # Smaller recordings are decompressed once, not at every replay.
+_CHECK_BLOCK_VALUES = 2**22
+_DAY = 86_400.0
+
+
+class Origin(NamedTuple):
+    """How a recording was made.
+
+    Attributes:
+        detector: The model's id or folder; empty when unknown.
+        size: The short side asked for; 0 for the model's own.
+        dtype: The network's number type.
+        drift: The synthetic drift put on the frames; empty for none.
+        exposure: Whether the exposure stage ran.
+    """
+
+    detector: str = ""
+    size: int = 0
+    dtype: str = "float32"
+    drift: str = ""
+    exposure: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Recording:
+    """`FrameOutputs` for every frame of a video. A long one stays on disk and moves in chunks.
+
+    Attributes:
+        spec: What `Adapter.init` takes.
+        fps: Frames a second.
+        origin: How it was made.
+        times: Seconds, in float64.
+        observed: False where the detector skipped the frame.
+        image_sizes: Width and height.
+        class_embeddings: The first frame's.
+        rows: The arrays named in `ROW_FIELDS`, as stored.
+    """
+
+    spec: DetectorSpec
+    fps: float
+    origin: Origin
+    times: Float[np.ndarray, " frames"]
+    observed: Bool[np.ndarray, " frames"]
+    image_sizes: Float[np.ndarray, "frames 2"]
+    class_embeddings: Float[np.ndarray, "classes dim"]
+    rows: Mapping[str, npz.AnyArray]
+
+    @classmethod
+    def from_arrays(
+        cls, *, score_scale: ScoreScale | None = None, **arrays: ArrayLike | None
+    ) -> "Recording":
+        """Builds a recording from the arrays of the `.npz` format. None counts as absent."""
+        given = {name: np.asarray(array) for name, array in arrays.items() if array is not None}
+        return _build(given, score_scale, "The recording")
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def chunks(self, length: int, start: int = 0) -> Iterator[FrameOutputs]:
+        """Yields the frames from `start` on, `length` at a time; the last chunk may be shorter.
+
+        Each field is a NumPy array with a leading time axis.
+        """
+        stop = len(self)
+        # float32 cannot tell frames apart on a wall clock, so such times start from 0.
+        zero = self.times[0] if stop and abs(self.times[0]) > _DAY else 0.0
+        readers = [npz.blocks(self.rows[name], length, start, stop) for name in ROW_FIELDS]
+        for first, *rows in zip(range(start, stop, length), *readers, strict=True):
+            span = slice(first, first + length)
+            fields: list[Any] = [
+                *(block.astype(np.float32, copy=False) for block in rows),
+                np.repeat(self.class_embeddings[None], len(rows[0]), axis=0),
+                self.image_sizes[span],
+                (self.times[span] - zero).astype(np.float32),
+                self.observed[span],
+            ]
+            yield FrameOutputs(*fields)
+
+    def head(self, count: int | None) -> "Recording":
+        """Returns the first `count` frames, or all of them for None."""
+        return dataclasses.replace(
+            self,
+            times=self.times[:count],
+            observed=self.observed[:count],
+            image_sizes=self.image_sizes[:count],
+        )
+
+    def detect_every(self, stride: int) -> "Recording":
+        """Returns the recording as if the detector had run on frames 0, `stride`, ... only."""
+        detected = np.arange(len(self)) % stride == 0
+        return dataclasses.replace(self, observed=self.observed & detected)
+
+
+def load_recording(path: str | os.PathLike, *, score_scale: ScoreScale | None = None) -> Recording:
+    """Opens an `.npz` recording.
+
+    Args:
+        path: A file from `trust-jax record`, or from any detector through `numpy.savez`.
+        score_scale: How to read the scores. By default it is what the file says or, failing
+            that, what its scores suggest.
+    """
+    stored = npz.open_npz(Path(path))
+    if "version" in stored:
+        check_version(path, stored["version"].read().squeeze().tolist(), layout.VERSION)
+    return _build(stored, score_scale, str(path))
+
+
+def _build(arrays: Mapping[str, npz.AnyArray], scale: ScoreScale | None, source: str) -> Recording:
+    layout.check_layout(arrays, source)
+    rows = _rows(arrays)
+    frames, queries, dim = rows["features"].shape
+    names = _class_names(npz.whole(arrays["class_names"]), source)
+
+    def read(name: str, default: ArrayLike = ()) -> np.ndarray:
+        return np.asarray(npz.whole(arrays[name]) if name in arrays else default, np.float64)
+
+    fps, image_size = read("fps"), read("image_size")
+    layout.check_positive("fps", fps, source)
+    layout.check_positive("image_size", image_size, source)
+    times = read("time", np.arange(frames) / fps.item())
+    if (wrong := ~np.isfinite(times) | (np.diff(times, prepend=times[:1]) < 0)).any():
+        frame = wrong.argmax()
+        raise InputError(
+            f"{source}: time must be finite and never go back, but is {times[frame]} "
+            f"at frame {frame}."
+        )
+    embeddings = read("class_embeddings", np.zeros((len(names), dim)))
+    if (wrong := ~np.isfinite(embeddings).all(axis=1)).any():
+        raise InputError(f"{source}: the embedding of {names[wrong.argmax()]!r} is not finite.")
+
+    best_scores = _best_scores(rows["scores"], source)
+    # A sample is enough to tell logits from probabilities, and this array can be huge.
+    sample = min(frames, _CHECK_BLOCK_VALUES // (queries * len(names)) + 1)
+    for block in npz.blocks(rows["class_probs"], max(sample, 1), 0, sample):
+        layout.check_range("class_probs", block, source)
+    if scale is None and "score_scale" in arrays:
+        layout.check_range("score_scale", read("score_scale"), source)
+        scale = ScoreScale(*read("score_scale").tolist())
+    origin = {name: npz.whole(arrays[name]) for name in Origin._fields if name in arrays}
+    return Recording(
+        spec=DetectorSpec(names, queries, dim, scale or _guess_scale(best_scores)),
+        fps=fps.item(),
+        origin=Origin(**{name: _plain(value)[0] for name, value in origin.items()}),
+        times=times,
+        observed=read("observed", np.ones(frames)) != 0,
+        image_sizes=np.broadcast_to(image_size.astype(np.float32), (frames, 2)),
+        class_embeddings=embeddings[:, :dim].astype(np.float32),
+        rows=rows,
+    )
+
+
+def _rows(arrays: Mapping[str, npz.AnyArray]) -> dict[str, npz.AnyArray]:
+    rows = {name: arrays[name] for name in ROW_FIELDS if name in arrays}
+    frames, queries = rows["scores"].shape
+    rows.setdefault("features", np.zeros((frames, queries, 0), np.float32))
+    if queries == 0:  # Methods need a row to work on, so give them one of padding.
+        return {
+            name: np.broadcast_to(np.float32(0), (frames, 1, *array.shape[2:]))
+            for name, array in rows.items()
+        }
+    if sum(array.nbytes for array in rows.values()) <= _IN_MEMORY_BYTES:
+        return {name: npz.whole(array) for name, array in rows.items()}
+    return rows
+
+
+def _plain(array: np.ndarray) -> list[Any]:
+    values = array.ravel().tolist()
+    return [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values]
+
+
+def _class_names(array: np.ndarray, source: str) -> tuple[str, ...]:
+    names = tuple(_plain(array))
+    if not names:
+        raise InputError(f"{source}: class_names is empty.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{source}: class_names has {repeated[0]!r} more than once.")
+    return names
+
+
+def _best_scores(scores: npz.AnyArray, source: str) -> Float[np.ndarray, " frames"]:
+    frames, queries = scores.shape
+    best = [np.zeros(0)]
+    for block in npz.blocks(scores, _CHECK_BLOCK_VALUES // queries, 0, frames):
+        layout.check_range("scores", block, source)
+        best.append(block.max(axis=1, where=np.isfinite(block), initial=0))
+    return np.concatenate(best)
+
+
+def _guess_scale(best_scores: Float[np.ndarray, " frames"]) -> ScoreScale:
+    """A softmax detector is nearly certain of something in a good share of the frames."""
+    seen = best_scores[best_scores > 0]
+    saturates = seen.size and np.float32(np.quantile(seen, 0.75)) >= np.float32(0.9)
+    return SATURATING if saturates else MODERATE

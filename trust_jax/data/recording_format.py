@@ -1,0 +1,93 @@
+"""The arrays of a recording, their shapes and their limits."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from trust_jax.data.npz import AnyArray
+from trust_jax.errors import InputError
+
+VERSION = 1
+
+LIMITS = {"frames": 20_000_000, "queries": 100_000, "classes": 50_000, "dim": 16_384}
+MAX_FRAME_VALUES = 2**26
+"""The most numbers that one frame may hold."""
+MAX_TEXT_LENGTH = 4096
+
+_REQUIRED = ("boxes", "scores", "class_probs", "class_names", "image_size", "fps")
+_TEXT = ("class_names", "detector", "dtype", "drift")
+# Each array's accepted shapes. An axis is a fixed length, or a name that arrays must agree on.
+_SHAPES: dict[str, list[tuple[str | int, ...]]] = {
+    "boxes": [("frames", "queries", 4)],
+    "scores": [("frames", "queries")],
+    "class_names": [("classes",), ()],
+    "class_probs": [("frames", "queries", "classes")],
+    "features": [("frames", "queries", "dim")],
+    "class_embeddings": [("classes", "dim")],
+    "image_size": [(2,), ("frames", 2)],
+    "time": [("frames",)],
+    "observed": [("frames",)],
+    "score_scale": [(4,)],
+    **{name: [(), (1,)] for name in ("fps", "detector", "size", "dtype", "drift", "exposure")},
+}
+
+
+def check_layout(arrays: Mapping[str, AnyArray], source: str) -> None:
+    """Checks names, types, shapes and limits from the headers alone, before any data is read."""
+    if missing := [name for name in _REQUIRED if name not in arrays]:
+        raise InputError(f"{source} is not a recording: it lacks {', '.join(missing)}.")
+    sizes = {} if arrays["class_names"].shape else {"classes": 1}
+    for name, shapes in _SHAPES.items():
+        if name in arrays:
+            _check_type(name, arrays[name].dtype, source)
+            sizes |= _match_shape(name, arrays[name].shape, shapes, sizes, source)
+    for axis, size in sizes.items():
+        if size > LIMITS[axis]:
+            raise InputError(f"{source} has {size:,} {axis}; the limit is {LIMITS[axis]:,}.")
+    queries, classes, dim = sizes["queries"], sizes["classes"], sizes.get("dim", 0)
+    if (values := queries * (classes + dim) + classes * dim) > MAX_FRAME_VALUES:
+        raise InputError(
+            f"{source} has {values:,} numbers in a frame; the limit is {MAX_FRAME_VALUES:,}."
+        )
+
+
+def check_range(name: str, values: np.ndarray, source: str) -> None:
+    """Refuses logits and percentages. NaN and infinity pass: methods mask those rows."""
+    outside = np.isfinite(values) & ((values < 0) | (values > 1.001))
+    if outside.any():
+        raise InputError(
+            f"{source}: {name} must lie between 0 and 1, but one is {values[outside][0]:g}."
+        )
+
+
+def check_positive(name: str, values: np.ndarray, source: str) -> None:
+    """Refuses anything but finite numbers above 0."""
+    wrong = ~((values > 0) & (values < math.inf))
+    if wrong.any():
+        raise InputError(f"{source}: {name} must be positive, not {values[wrong][0]:g}.")
+
+
+def _check_type(name: str, dtype: np.dtype, source: str) -> None:
+    kinds, wanted = ("US", "text") if name in _TEXT else ("fiub", "numbers")
+    if dtype.kind not in kinds:
+        raise InputError(f"{source}: {name} must hold {wanted}, not {dtype}.")
+    if dtype.itemsize > 4 * MAX_TEXT_LENGTH:
+        raise InputError(f"{source}: {name} has text over {MAX_TEXT_LENGTH} characters long.")
+
+
+def _match_shape(
+    name: str,
+    shape: tuple[int, ...],
+    accepted: list[tuple[str | int, ...]],
+    sizes: Mapping[str, int],
+    source: str,
+) -> dict[str, int]:
+    """Returns the lengths that `shape` gives to named axes."""
+    known = [[sizes.get(str(axis), axis) for axis in axes] for axes in accepted]
+    for axes in known:
+        pairs = list(zip(axes, shape, strict=False))
+        if len(axes) == len(shape) and all(isinstance(a, str) or a == n for a, n in pairs):
+            return {axis: length for axis, length in pairs if isinstance(axis, str)}
+    expected = ", ".join(map(str, known[0]))
+    raise InputError(f"{source}: {name} has shape {list(shape)}; expected [{expected}].")
