@@ -1,1 +1,1 @@
-"""Networks in Flax NNX, loaded from Hugging Face checkpoints."""
+"""Networks in Flax NNX, built straight from Hugging Face checkpoints."""

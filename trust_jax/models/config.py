@@ -1,0 +1,69 @@
+"""Typed access to a checkpoint's JSON files, so that no option is silently ignored or misread."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from trust_jax.errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A JSON object, and where it came from.
+
+    Published configs are sparse: they omit whatever equals transformers' default. So every read
+    gives that default, which also fixes the type that the value must have.
+    """
+
+    values: dict[str, Any]
+    source: str
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            values = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {path}: {error}") from error
+        if not isinstance(values, dict):
+            raise InputError(f"{path} must hold a JSON object.")
+        return cls(values, str(path))
+
+    def __contains__(self, name: str) -> bool:
+        return self.values.get(name) is not None
+
+    def get(self, name: str, default: T) -> T:
+        """Returns an option. Integers are sizes, so they must be positive."""
+        value: Any = self.values[name] if name in self else default
+        if not _resembles(value, default):
+            raise self.error(f"{name}={value!r} is not valid; a typical value is {default!r}.")
+        return tuple(value) if isinstance(value, list) else value  # type: ignore[return-value]
+
+    def fill(self, cls: type[T]) -> T:
+        """Builds a dataclass whose fields are named after options and have their defaults."""
+        return cls(**{name: self.get(name, default) for name, default in vars(cls()).items()})
+
+    def section(self, name: str) -> "Config":
+        return Config(self.get(name, {}), f"{self.source}, {name}")
+
+    def require(self, **supported: object) -> None:
+        """Refuses any of these options that is set to something else."""
+        for name, value in supported.items():
+            if name in self and self.values[name] != value:
+                raise self.error(f"{name}={self.values[name]!r} is not supported, only {value!r}.")
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.source}: {message}")
+
+
+def _resembles(value: object, example: object) -> bool:
+    if isinstance(example, tuple):
+        is_list = isinstance(value, list | tuple) and len(value) > 0
+        return is_list and all(_resembles(item, example[0]) for item in value)  # type: ignore[attr-defined]
+    if type(example) is int:
+        return type(value) is int and value > 0
+    if type(example) is float:
+        return type(value) in (int, float)
+    return type(value) is type(example)

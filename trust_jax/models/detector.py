@@ -1,0 +1,140 @@
+"""Loading a detector, and running it on frames."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from trust_jax.errors import InputError
+from trust_jax.models.checkpoint import Checkpoint
+from trust_jax.models.detr import load_detr
+from trust_jax.models.network import Network
+from trust_jax.models.preprocessing import Preprocessor
+from trust_jax.types import FrameOutputs, Image
+
+DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"
+
+_LOADERS: dict[str, Callable[[Checkpoint, tuple[str, ...] | None, DTypeLike], Network]] = {
+    "detr": load_detr,
+}
+# Left to their default, GPUs and TPUs round the operands of float32 products to 11 or 8 bits.
+_MATMUL_PRECISION = {"float32": "highest", "bfloat16": "default"}
+
+
+class PreparedFrame(NamedTuple):
+    """A resized image, with the original's width and height and its time in seconds."""
+
+    pixels: Image
+    image_size: Float[np.ndarray, " 2"]
+    time: Float[np.ndarray, ""]
+
+
+class Detector:
+    """A frozen network with its preprocessing. Call it on each frame.
+
+    A call is `infer(prepare(image, time))`. Use the halves to resize the next frame while the
+    network runs, or to choose a device. Each new image shape compiles once.
+    """
+
+    def __init__(self, network: Network, preprocessor: Preprocessor, dtype: str) -> None:
+        self.spec = network.spec
+        self.preprocessor = preprocessor
+        self.network = jax.device_put(network)
+        # Flattening a network takes milliseconds, so it is done once and not on every call.
+        parameters, structure = jax.tree.flatten(self.network)
+        self._parameters_on = functools.cache(functools.partial(jax.device_put, parameters))
+
+        @jax.jit
+        def detect(parameters: list[Array], frame: PreparedFrame) -> FrameOutputs:
+            with jax.default_matmul_precision(_MATMUL_PRECISION[dtype]):
+                return _detect(jax.tree.unflatten(structure, parameters), preprocessor, frame)
+
+        self._detect = detect
+
+    def __call__(self, image: Image, time: float | None = None) -> FrameOutputs:
+        return self.infer(self.prepare(image, time))
+
+    def prepare(self, image: Image, time: float | None = None) -> PreparedFrame:
+        """Checks and resizes an image on the host. Safe to call from any thread."""
+        pixels = self.preprocessor.resize(image)
+        height, width, _ = image.shape
+        seconds = math.nan if time is None else time
+        return PreparedFrame(
+            pixels, np.array([width, height], np.float32), np.array(seconds, np.float32)
+        )
+
+    def infer(self, frame: PreparedFrame) -> FrameOutputs:
+        """Starts the network on the device that holds `frame`, and returns without waiting."""
+        device = frame.pixels.device if getattr(frame.pixels, "committed", False) else None
+        return self._detect(self._parameters_on(device), frame)
+
+
+def _detect(network: Network, preprocessor: Preprocessor, frame: PreparedFrame) -> FrameOutputs:
+    predictions = network(preprocessor.normalise(jnp.asarray(frame.pixels)))
+    centres, sizes = jnp.split(predictions.boxes * jnp.tile(frame.image_size, 2), 2, axis=-1)
+    return FrameOutputs(
+        boxes=jnp.concatenate([centres - sizes / 2, centres + sizes / 2], -1),
+        scores=predictions.scores,
+        class_probs=jax.nn.softmax(predictions.class_logits),
+        features=predictions.features,
+        class_embeddings=predictions.class_embeddings,
+        image_size=jnp.asarray(frame.image_size),
+        time=jnp.asarray(frame.time),
+        observed=jnp.array(True),
+    )
+
+
+def load_detector(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    classes: Iterable[str] | None = None,
+    *,
+    size: int | None = None,
+    dtype: str = "float32",
+) -> Detector:
+    """Loads Grounding DINO, MM-Grounding-DINO or DETR.
+
+    Args:
+        model: A Hugging Face id, or a folder written by `save_pretrained`.
+        classes: What to look for. Grounding DINO needs names, and takes any. DETR takes some of
+            its labels, in any case, and by default reports all of them.
+        size: The short side, in pixels, that images are resized to. By default, the model's own.
+        dtype: "float32", or "bfloat16" for faster matrix products on a GPU or TPU.
+
+    Raises:
+        InputError: If an argument is invalid, or the model cannot be fetched or is unsupported.
+    """
+    if dtype not in _MATMUL_PRECISION:
+        raise InputError(f"dtype must be one of {list(_MATMUL_PRECISION)}, not {dtype!r}.")
+    names = None if classes is None else _checked_names(classes)
+    checkpoint = Checkpoint(model)
+    model_type = checkpoint.config.get("model_type", "")
+    if model_type not in _LOADERS:
+        raise checkpoint.config.error(
+            f"model_type={model_type!r} is not supported, only {list(_LOADERS)}."
+        )
+    preprocessor = Preprocessor.from_config(checkpoint.image_processor_config(), size)
+    with jax.default_matmul_precision(_MATMUL_PRECISION[dtype]):
+        network = _LOADERS[model_type](checkpoint, names, jnp.dtype(dtype))
+    return Detector(network, preprocessor, dtype)
+
+
+def _checked_names(classes: Iterable[str]) -> tuple[str, ...]:
+    names = () if isinstance(classes, str) else tuple(classes)
+    if not names:
+        raise InputError(f"classes must be a list of names such as ['car'], not {classes!r}.")
+    seen: dict[str, str] = {}
+    for name in names:
+        if not isinstance(name, str) or not name.strip():
+            raise InputError(f"A class name must be text and not blank, but one is {name!r}.")
+        key = " ".join(name.casefold().split())
+        if key in seen:
+            raise InputError(f"Classes {seen[key]!r} and {name!r} are the same; remove one.")
+        seen[key] = name
+    return tuple(map(str, names))

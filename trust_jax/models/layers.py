@@ -1,0 +1,132 @@
+"""Layers that the networks share. Each takes its parameters from a checkpoint, in torch's layout.
+
+Networks see one image at a time, channels last. Only the operands of products with weights take
+the checkpoint's `dtype`; sums, norms, softmaxes and coordinates are always float32.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from trust_jax.models.checkpoint import Weights
+
+Tokens = Float[Array, "*batch tokens width"]
+FeatureMap = Float[Array, "height width channels"]
+
+
+def gelu(x: Array) -> Array:
+    """The exact GELU, which torch uses and JAX does not by default."""
+    return 0.5 * x * (1 + lax.erf(x * 0.5**0.5))
+
+
+def project(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
+    """Multiplies in the kernel's precision and accumulates in float32."""
+    return jnp.dot(x.astype(kernel.dtype), kernel, preferred_element_type=jnp.float32)
+
+
+class Linear(nnx.Module):
+    def __init__(self, weights: Weights, inputs: int, outputs: int, *, bias: bool = True) -> None:
+        self.kernel = nnx.Param(weights.take("weight", outputs, inputs).T.astype(weights.dtype))
+        self.bias = nnx.Param(weights.take("bias", outputs)) if bias else None
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        y = project(x, self.kernel[...])
+        return y if self.bias is None else y + self.bias[...]
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, weights: Weights, width: int, epsilon: float = 1e-5) -> None:
+        self.scale = nnx.Param(weights.take("weight", width))
+        self.bias = nnx.Param(weights.take("bias", width))
+        self.epsilon = epsilon
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return standardise(x, -1, self.epsilon) * self.scale[...] + self.bias[...]
+
+
+def standardise(x: Array, axis: int | tuple[int, ...], epsilon: float) -> Array:
+    centred = x - x.mean(axis, keepdims=True)
+    return centred * lax.rsqrt(jnp.square(centred).mean(axis, keepdims=True) + epsilon)
+
+
+class MLP(nnx.Module):
+    """Linear layers of the given widths, with an activation between each and the next."""
+
+    def __init__(
+        self,
+        layers: list[Weights],
+        widths: list[int],
+        activation: Callable[[Array], Array] = jax.nn.relu,
+    ) -> None:
+        shapes = zip(layers, itertools.pairwise(widths), strict=True)
+        self.layers = nnx.List([Linear(weights, *shape) for weights, shape in shapes])
+        self.activation = activation
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        *hidden, last = self.layers
+        for layer in hidden:
+            x = self.activation(layer(x))
+        return last(x)
+
+
+def feed_forward(weights: Weights, width: int, hidden: int) -> MLP:
+    """The feed-forward block of the DETR family's transformer layers."""
+    return MLP([weights / "fc1", weights / "fc2"], [width, hidden, width])
+
+
+def prediction_head(weights: Weights, *widths: int) -> MLP:
+    """The DETR family's small heads, such as the one that predicts boxes."""
+    return MLP([weights / "layers" / index for index in range(len(widths) - 1)], list(widths))
+
+
+class Attention(nnx.Module):
+    """Multi-head attention. `names` are those of its query, key, value and output projections."""
+
+    def __init__(self, weights: Weights, names: tuple[str, ...], width: int, heads: int) -> None:
+        self.query, self.key, self.value, self.output = (
+            Linear(weights / name, width, width) for name in names
+        )
+        self.heads = heads
+
+    def __call__(
+        self,
+        queries: Tokens,
+        keys: Tokens,
+        values: Tokens,
+        bias: Float[Array, "*#batch #heads queries keys"] | float = 0.0,
+    ) -> Tokens:
+        query, key, value = (
+            x.reshape(*x.shape[:-1], self.heads, -1)
+            for x in (self.query(queries), self.key(keys), self.value(values))
+        )
+        logits = jnp.einsum("...qhd,...khd->...hqk", query * query.shape[-1] ** -0.5, key)
+        mixed = jnp.einsum("...hqk,...khd->...qhd", jax.nn.softmax(logits + bias), value)
+        return self.output(mixed.reshape(queries.shape))
+
+
+def sine_embedding(
+    positions: Float[Array, "..."], width: int, temperature: float = 10_000
+) -> Float[Array, "... width"]:
+    """Interleaved sines and cosines, the first of which turns once as a position goes 0 to 1."""
+    periods = temperature ** (np.arange(0, width, 2) / width)
+    angles = positions[..., None] * (2 * np.pi / periods).astype(np.float32)
+    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1).reshape(*positions.shape, width)
+
+
+def grid_embedding(
+    rows: int, columns: int, width: int, temperature: float = 10_000
+) -> Float[Array, "rows*columns width"]:
+    """The sine embedding of each cell of a feature map: its row's, then its column's."""
+    y, x = (
+        sine_embedding(
+            jnp.arange(1, n + 1, dtype=jnp.float32) / (n + 1e-6), width // 2, temperature
+        )
+        for n in (rows, columns)
+    )
+    return jnp.concatenate(jnp.broadcast_arrays(y[:, None], x[None]), -1).reshape(-1, width)

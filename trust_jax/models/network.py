@@ -1,0 +1,25 @@
+"""What a detection network offers to `Detector`."""
+
+from typing import NamedTuple, Protocol
+
+from jaxtyping import Array, Float
+
+from trust_jax.types import DetectorSpec
+
+
+class Predictions(NamedTuple):
+    """One row per query. Boxes are centre x, centre y, width and height, as shares of the image."""
+
+    boxes: Float[Array, "queries 4"]
+    scores: Float[Array, " queries"]
+    class_logits: Float[Array, "queries classes"]
+    features: Float[Array, "queries dim"]
+    class_embeddings: Float[Array, "classes dim"]
+
+
+class Network(Protocol):
+    """A pytree of parameters, already specialised to the requested classes."""
+
+    spec: DetectorSpec
+
+    def __call__(self, image: Float[Array, "height width 3"]) -> Predictions: ...

@@ -1,0 +1,129 @@
+"""Resizing and normalisation, as a checkpoint's image processor specifies them."""
+
+import dataclasses
+import numbers
+from typing import Self
+
+import numpy as np
+import PIL.Image
+from jaxtyping import Array, Float, UInt8
+
+from trust_jax.errors import InputError
+from trust_jax.models.config import Config
+from trust_jax.types import Image
+
+MAX_IMAGE_SIDE = 16_384
+"""The longest side of an image that is accepted."""
+SHORT_SIDES = range(32, 2049)
+"""What `size` may be."""
+MAX_NETWORK_PIXELS = 2048 * 4096
+"""The largest image, after resizing, that a network is run on."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FitSides:
+    """Scales the short side to `short`, or less if the long side would pass `long`."""
+
+    short: int
+    long: int
+
+    def __call__(self, height: int, width: int) -> tuple[int, int]:
+        # The rounding is transformers', so that both libraries see the same pixels.
+        short, long = sorted((height, width))
+        target = self.long * short / long if long / short * self.short > self.long else self.short
+        if round(target) != short:
+            short, long = round(target), int(target * long / short)
+        return (long, short) if width < height else (short, long)
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedShape:
+    """Stretches every image to one shape."""
+
+    height: int
+    width: int
+
+    def __call__(self, height: int, width: int) -> tuple[int, int]:
+        return self.height, self.width
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessor:
+    """Resizes on the host and normalises on the device, so that only bytes travel between them."""
+
+    target_shape: FitSides | FixedShape | None
+    resample: PIL.Image.Resampling
+    gain: tuple[float, ...]
+    offset: tuple[float, ...]
+
+    @classmethod
+    def from_config(cls, config: Config, size: int | None = None) -> Self:
+        """Reads an image processor's settings; `size` replaces its short side."""
+        config.require(pad_size=None, do_center_crop=False)
+        gain = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
+        mean, std = np.zeros(3), np.ones(3)
+        if config.get("do_normalize", True):
+            mean = np.array(config.get("image_mean", (0.485, 0.456, 0.406)))
+            std = np.array(config.get("image_std", (0.229, 0.224, 0.225)))
+        if not (len(mean) == len(std) == 3 and std.all()):
+            raise config.error("image_mean and image_std need three values, and no std may be 0.")
+        resample = config.values.get("resample", PIL.Image.Resampling.BILINEAR)
+        if resample not in list(PIL.Image.Resampling):
+            raise config.error(f"resample={resample!r} is not one of Pillow's filters.")
+        target_shape = _read_target_shape(config)
+        if size is not None:
+            target_shape = _with_short_side(target_shape, size)
+        return cls(target_shape, resample, tuple(gain / std), tuple(-mean / std))
+
+    def resize(self, image: Image) -> Image:
+        """Checks an image and returns a copy at the size that the network sees."""
+        _check_image(image)
+        shape = image.shape[:2]
+        height, width = self.target_shape(*shape) if self.target_shape else shape
+        if not 0 < height * width <= MAX_NETWORK_PIXELS:
+            raise InputError(
+                f"A {shape[1]}x{shape[0]} image would reach the network as {width}x{height}, "
+                f"outside 1 to {MAX_NETWORK_PIXELS:,} pixels. Crop it or choose another size."
+            )
+        return np.asarray(PIL.Image.fromarray(image).resize((width, height), self.resample))
+
+    def normalise(self, pixels: UInt8[Array, "height width 3"]) -> Float[Array, "height width 3"]:
+        return pixels * np.array(self.gain, np.float32) + np.array(self.offset, np.float32)
+
+
+_USUAL_SIDES = FitSides(800, 1333)
+
+
+def _read_target_shape(config: Config) -> FitSides | FixedShape | None:
+    if not config.get("do_resize", True):
+        return None
+    if not isinstance(config.values.get("size"), dict):  # As older versions saved it.
+        return FitSides(
+            config.get("size", _USUAL_SIDES.short), config.get("max_size", _USUAL_SIDES.long)
+        )
+    size = config.section("size")
+    if "shortest_edge" in size and "longest_edge" in size:
+        return FitSides(size.get("shortest_edge", 800), size.get("longest_edge", 1333))
+    if "height" in size and "width" in size:
+        return FixedShape(size.get("height", 800), size.get("width", 1333))
+    raise size.error("only shortest_edge with longest_edge, or height with width, is supported.")
+
+
+def _with_short_side(saved: FitSides | FixedShape | None, size: int) -> FitSides:
+    if not isinstance(size, numbers.Integral) or size not in SHORT_SIDES:
+        raise InputError(
+            f"size must be a whole number from {SHORT_SIDES[0]} to {SHORT_SIDES[-1]}, not {size!r}."
+        )
+    sides = saved if isinstance(saved, FitSides) else _USUAL_SIDES
+    # The cap on the long side grows with a larger size, which it would otherwise undo.
+    return FitSides(int(size), max(sides.long, sides.long * int(size) // sides.short))
+
+
+def _check_image(image: Image) -> None:
+    is_array = isinstance(image, np.ndarray)
+    if not (is_array and image.dtype == np.uint8 and image.ndim == 3 and image.shape[2] == 3):
+        found = f"{image.dtype} {list(image.shape)}" if is_array else type(image).__name__
+        raise InputError(f"An image must be a uint8 NumPy array [height, width, 3], not {found}.")
+    height, width, _ = image.shape
+    if min(height, width) < 1 or max(height, width) > MAX_IMAGE_SIDE:
+        raise InputError(f"Image sides must be 1 to {MAX_IMAGE_SIDE} pixels, not {width}x{height}.")
