@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from trust_jax.errors import InputError
 from trust_jax.models.checkpoint import Checkpoint
 from trust_jax.models.detr import load_detr
+from trust_jax.models.grounding_dino.model import load_grounding_dino
 from trust_jax.models.network import Network
 from trust_jax.models.preprocessing import Preprocessor
 from trust_jax.types import FrameOutputs, Image
@@ -23,6 +24,8 @@ DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"
 
 _LOADERS: dict[str, Callable[[Checkpoint, tuple[str, ...] | None, DTypeLike], Network]] = {
     "detr": load_detr,
+    "grounding-dino": load_grounding_dino,
+    "mm-grounding-dino": load_grounding_dino,
 }
 # Left to their default, GPUs and TPUs round the operands of float32 products to 11 or 8 bits.
 _MATMUL_PRECISION = {"float32": "highest", "bfloat16": "default"}

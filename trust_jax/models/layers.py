@@ -19,6 +19,9 @@ from trust_jax.models.checkpoint import Weights
 Tokens = Float[Array, "*batch tokens width"]
 FeatureMap = Float[Array, "height width channels"]
 
+BERT_PROJECTIONS = ("self.query", "self.key", "self.value", "output.dense")
+"""What BERT and the vision transformers modelled on it call the parts of `Attention`."""
+
 
 def gelu(x: Array) -> Array:
     """The exact GELU, which torch uses and JAX does not by default."""
@@ -50,6 +53,17 @@ class LayerNorm(nnx.Module):
         return standardise(x, -1, self.epsilon) * self.scale[...] + self.bias[...]
 
 
+class GroupNorm(nnx.Module):
+    def __init__(self, weights: Weights, channels: int, groups: int = 32) -> None:
+        self.scale = nnx.Param(weights.take("weight", channels))
+        self.bias = nnx.Param(weights.take("bias", channels))
+        self.groups = groups
+
+    def __call__(self, x: FeatureMap) -> FeatureMap:
+        grouped = standardise(x.reshape(*x.shape[:2], self.groups, -1), (0, 1, 3), 1e-5)
+        return grouped.reshape(x.shape) * self.scale[...] + self.bias[...]
+
+
 def standardise(x: Array, axis: int | tuple[int, ...], epsilon: float) -> Array:
     centred = x - x.mean(axis, keepdims=True)
     return centred * lax.rsqrt(jnp.square(centred).mean(axis, keepdims=True) + epsilon)
@@ -78,6 +92,12 @@ class MLP(nnx.Module):
 def feed_forward(weights: Weights, width: int, hidden: int) -> MLP:
     """The feed-forward block of the DETR family's transformer layers."""
     return MLP([weights / "fc1", weights / "fc2"], [width, hidden, width])
+
+
+def bert_feed_forward(weights: Weights, width: int, hidden: int) -> MLP:
+    """The feed-forward block of BERT and Swin."""
+    layers = [weights / "intermediate.dense", weights / "output.dense"]
+    return MLP(layers, [width, hidden, width], gelu)
 
 
 def prediction_head(weights: Weights, *widths: int) -> MLP:

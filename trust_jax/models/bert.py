@@ -1,0 +1,82 @@
+"""BERT (Devlin et al., 2019), for text that is encoded once."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from trust_jax.models.checkpoint import Weights
+from trust_jax.models.config import Config
+from trust_jax.models.layers import (
+    BERT_PROJECTIONS,
+    Attention,
+    LayerNorm,
+    Tokens,
+    bert_feed_forward,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class BertConfig:
+    vocab_size: int = 30522
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int = 3072
+    max_position_embeddings: int = 512
+    type_vocab_size: int = 2
+    layer_norm_eps: float = 1e-12
+
+
+def read_bert_config(config: Config) -> BertConfig:
+    config.require(
+        model_type="bert", hidden_act="gelu", position_embedding_type="absolute", is_decoder=False
+    )
+    return config.fill(BertConfig)
+
+
+class BertLayer(nnx.Module):
+    def __init__(self, weights: Weights, config: BertConfig) -> None:
+        width, heads, epsilon = (
+            config.hidden_size,
+            config.num_attention_heads,
+            config.layer_norm_eps,
+        )
+        self.attention = Attention(weights / "attention", BERT_PROJECTIONS, width, heads)
+        self.attention_norm = LayerNorm(weights / "attention.output.LayerNorm", width, epsilon)
+        self.mlp = bert_feed_forward(weights, width, config.intermediate_size)
+        self.mlp_norm = LayerNorm(weights / "output.LayerNorm", width, epsilon)
+
+    def __call__(self, x: Tokens, bias: Float[Array, "tokens tokens"]) -> Tokens:
+        x = self.attention_norm(x + self.attention(x, x, x, bias))
+        return self.mlp_norm(x + self.mlp(x))
+
+
+def encode_text(
+    weights: Weights,
+    config: BertConfig,
+    token_ids: Int[np.ndarray, " tokens"],
+    positions: Int[np.ndarray, " tokens"],
+    attention_bias: Float[np.ndarray, "tokens tokens"],
+) -> Tokens:
+    """Runs BERT straight from its checkpoint, holding one layer in memory at a time."""
+    embeddings, width = weights / "embeddings", config.hidden_size
+    embeddings.skip("position_ids")
+    x = (
+        embeddings.take("word_embeddings.weight", config.vocab_size, width)[token_ids]
+        + embeddings.take("token_type_embeddings.weight", config.type_vocab_size, width)[0]
+        + embeddings.take("position_embeddings.weight", config.max_position_embeddings, width)[
+            positions
+        ]
+    )
+    tokens = _call(LayerNorm(embeddings / "LayerNorm", width, config.layer_norm_eps), x)
+    for index in range(config.num_hidden_layers):
+        tokens = _call(BertLayer(weights / "encoder.layer" / index, config), tokens, attention_bias)
+    return tokens
+
+
+@jax.jit
+def _call(layer: BertLayer | LayerNorm, *inputs: Array) -> Tokens:
+    return layer(*inputs)
