@@ -1,0 +1,190 @@
+"""Other detectors' output files as recordings: MOTChallenge det.txt and COCO results."""
+
+import configparser
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trust_jax.data import text
+from trust_jax.data.labels import coco, mot
+from trust_jax.data.labels.table import MAX_FRAMES
+from trust_jax.data.recording import Recording
+from trust_jax.errors import InputError
+
+DEFAULT_FPS = 30.0
+MAX_VALUES = 500_000_000
+"""The most numbers that a file may grow to once every frame is padded to the fullest: 2 GB."""
+
+_logger = logging.getLogger(__name__)
+
+
+class _Contents(NamedTuple):
+    """A file's boxes as (frame, label, score, x0, y0, x1, y1), and what is known of the video."""
+
+    rows: list[tuple[float, ...]]
+    class_names: Sequence[str]
+    num_frames: int = 0
+    image_size: tuple[float, float] | None = None
+    fps: float | None = None
+
+
+def read_detection_file(
+    path: str | os.PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    image_size: tuple[float, float] | None = None,
+    fps: float | None = None,
+    labels: str | os.PathLike[str] | None = None,
+) -> Recording:
+    """Reads one video's detections as a recording without features.
+
+    Args:
+        path: A MOTChallenge det.txt, or a COCO results list.
+        classes: Names for the file's classes. MOTChallenge has one, "pedestrian". COCO results
+            take them in the order of their category ids, or from `labels`, or else use the ids.
+        image_size: Width and height. By default from seqinfo.ini or `labels`, else the boxes.
+        fps: By default from seqinfo.ini or `labels`, else 30.
+        labels: The COCO file whose image and category ids the results use. Without it, image
+            ids are frame numbers, counted from 1 unless one of them is 0.
+    """
+    path = Path(path)
+    content = text.read_text(path)
+    if not text.is_json(content):
+        contents = _read_mot(content, path, classes)
+    else:
+        results = text.parse_json(content, path)
+        if not isinstance(results, list):
+            raise InputError(f"{path} is not a COCO results file, which holds a list of boxes.")
+        with text.expecting("COCO results JSON", path):
+            contents = (
+                _read_numbered_results(results, path, classes)
+                if labels is None
+                else _read_labelled_results(results, path, Path(labels))
+            )
+    known = contents._replace(image_size=image_size or contents.image_size, fps=fps or contents.fps)
+    return _pad(known, path)
+
+
+def _read_mot(content: str, path: Path, classes: Sequence[str] | None) -> _Contents:
+    if classes and len(classes) > 1:
+        raise InputError(f"{path} holds one class, but {len(classes)} names were given.")
+    rows: list[tuple[float, ...]] = []
+    for row in text.parse_frame_table(content, path, mot.MIN_COLUMNS + 1):
+        frame, box = mot.frame_and_box(row)
+        rows.append((frame, 0, row.number(6), *box))
+    contents = _Contents(rows, classes or [mot.CLASS_NAME])
+
+    info_path = mot.sequence_folder(path) / "seqinfo.ini"
+    if not info_path.exists():
+        return contents
+    parser = configparser.ConfigParser(interpolation=None)
+    with text.expecting("seqinfo.ini", info_path):
+        try:
+            parser.read_string(text.read_text(info_path))
+        except configparser.Error as error:
+            raise ValueError(error.message.splitlines()[0]) from None
+        info = parser["Sequence"]
+        return contents._replace(
+            num_frames=int(info["seqLength"]),
+            image_size=(float(info["imWidth"]), float(info["imHeight"])),
+            fps=float(info["frameRate"]),
+        )
+
+
+def _read_numbered_results(
+    results: list[Any], path: Path, classes: Sequence[str] | None
+) -> _Contents:
+    ids = sorted({int(entry["category_id"]) for entry in results})
+    if classes and len(classes) != len(ids):
+        if ids and not 1 <= ids[0] <= ids[-1] <= len(classes):
+            raise InputError(
+                f"{path} uses category ids {ids}. Give one class name for each, in that order."
+            )
+        ids = list(range(1, len(classes) + 1))
+    first = 0 if any(int(entry["image_id"]) == 0 for entry in results) else 1
+    label_of = {category: label for label, category in enumerate(ids)}
+    rows = [
+        _result_row(entry, int(entry["image_id"]) - first, label_of[int(entry["category_id"])])
+        for entry in results
+    ]
+    return _Contents(rows, classes or [str(category) for category in ids])
+
+
+def _read_labelled_results(results: list[Any], path: Path, labels: Path) -> _Contents:
+    document = text.parse_json(text.read_text(labels), labels)
+    with text.expecting("COCO JSON", labels):
+        names, places = coco.category_names(document), coco.image_places(document, labels)
+        images = {image["id"]: image for image in document["images"]}
+    # A detector may know more classes than were labelled; those keep their ids as names.
+    names |= {
+        e["category_id"]: str(e["category_id"]) for e in results if e["category_id"] not in names
+    }
+    label_of = {category: label for label, category in enumerate(names)}
+    found = [coco.look_up(places, entry, "image_id", f"{path}, with {labels}") for entry in results]
+    videos = {video for video, _ in found or places.values()}
+    if len(videos) != 1:
+        raise InputError(f"{path} covers {len(videos)} videos. Split it into one file for each.")
+    frames = {image_id: frame for image_id, (video, frame) in places.items() if video in videos}
+    image = images[next(iter(frames))]
+    return _Contents(
+        [_result_row(e, frames[e["image_id"]], label_of[e["category_id"]]) for e in results],
+        list(names.values()),
+        max(frames.values()) + 1,
+        (float(image["width"]), float(image["height"])) if "width" in image else None,
+        (document.get("info") or {}).get("fps"),
+    )
+
+
+def _result_row(entry: Any, frame: int, label: int) -> tuple[float, ...]:
+    return (float(frame), label, float(entry["score"]), *coco.corners(entry))
+
+
+def _pad(contents: _Contents, path: Path) -> Recording:
+    """Gives every frame as many rows as the fullest, keeping the file's order within a frame."""
+    table = np.array(contents.rows, np.float64).reshape(-1, 7)
+    if not (len(table) or contents.num_frames):
+        raise InputError(f"{path} holds no detections.")
+    if not np.isfinite(table).all():
+        raise InputError(f"{path}: entry {np.isfinite(table).all(1).argmin()} is not finite.")
+    if table[:, 0].min(initial=0) < 0 or table[:, 0].max(initial=contents.num_frames) >= MAX_FRAMES:
+        raise InputError(f"{path}: a frame number is before the first or over {MAX_FRAMES:,}.")
+    table = table[np.argsort(table[:, 0], kind="stable")]
+    frame, label = table[:, :2].astype(int).T
+    query = np.arange(len(frame)) - np.searchsorted(frame, frame)
+
+    shape = max(contents.num_frames, frame.max(initial=0) + 1), query.max(initial=0) + 1
+    num_classes = len(contents.class_names)
+    if shape[0] * shape[1] * (5 + num_classes) > MAX_VALUES:
+        raise InputError(
+            f"{path} is too large at {shape[0]:,} frames of up to {shape[1]:,} boxes in "
+            f"{num_classes} classes. Split it, or drop its weakest boxes."
+        )
+    boxes, scores = np.zeros((*shape, 4), np.float32), np.zeros(shape, np.float32)
+    class_probs = np.full((*shape, num_classes), 1 / num_classes, np.float32)
+    boxes[frame, query] = table[:, 3:]
+    scores[frame, query] = _as_probabilities(table[:, 2], path)
+    class_probs[frame, query] = label[:, None] == np.arange(num_classes)
+
+    if contents.fps is None:
+        _logger.warning("%s gives no frame rate; assuming %g a second.", path, DEFAULT_FPS)
+    return Recording.from_arrays(
+        boxes=boxes,
+        scores=scores,
+        class_probs=class_probs,
+        class_names=np.array(contents.class_names),
+        image_size=np.array(contents.image_size or np.ceil(table[:, 5:].max(axis=0, initial=1))),
+        fps=np.array(contents.fps or DEFAULT_FPS),
+    )
+
+
+def _as_probabilities(scores: np.ndarray, path: Path) -> np.ndarray:
+    """Keeps scores within 0-1 as they are, and maps others (DPM's, ACF's) there in order."""
+    if not len(scores) or 0 <= scores.min() <= scores.max() <= 1:
+        return scores
+    low, high = scores.min(), scores.max()
+    _logger.warning("%s has scores from %g to %g; mapping them to 0.01-1.", path, low, high)
+    return np.interp(scores, [low, high], [0.01, 1.0])

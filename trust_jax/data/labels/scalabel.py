@@ -1,0 +1,95 @@
+"""Scalabel JSON, the format of SHIFT's det_2d.json and of BDD100K."""
+
+import collections
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from trust_jax.data.labels.table import Annotation, Labels, Role
+from trust_jax.data.text import parse_table, read_text
+from trust_jax.errors import InputError
+
+_BDD_IGNORED = {"other person": "pedestrian", "other vehicle": "car", "trailer": "truck"}
+"""BDD100K's unscored categories, and the class for which each is a region to ignore."""
+
+_TAGS = {
+    "timeofday": "timeofday",
+    "timeofday_coarse": "timeofday",
+    "weather": "weather",
+    "weather_coarse": "weather",
+    "shift_type": "shift_type",
+}
+
+
+def read_scalabel(document: Any, path: Path) -> dict[str, Labels]:
+    """Returns each video's labels by name. A seq.csv beside `path` fills in missing tags."""
+    if isinstance(document, list):
+        document = {"frames": document}
+    sequence_tags = _read_sequence_table(path.with_name("seq.csv"))
+
+    frames: dict[str, dict[int, dict[str, str]]] = collections.defaultdict(dict)
+    annotations = collections.defaultdict(list)
+    for entry in document["frames"]:
+        file_name = PurePosixPath(entry["name"])
+        video = str(entry.get("videoName") or entry.get("video_name") or file_name.stem)
+        frame = int(entry.get("frameIndex") or entry.get("index") or 0)
+        place = f"{path}, frame {frame} of {video}"
+        if frame in frames[video]:
+            raise InputError(f"{place} is listed twice.")
+        frames[video][frame] = {
+            "file": file_name.name,
+            **sequence_tags.get(video, {}),
+            **_tags(entry.get("attributes") or {}),
+        }
+        annotations[video] += [
+            _annotation(label, frame, place)
+            for label in entry.get("labels") or []
+            if label.get("box2d")
+        ]
+
+    declared = (document.get("config") or {}).get("categories") or []
+    found = sorted({str(box.class_name) for boxes in annotations.values() for box in boxes})
+    class_names = list(dict.fromkeys([*_leaf_names(declared), *found]))
+    return {
+        video: Labels.from_annotations(class_names, annotations[video], video_frames)
+        for video, video_frames in frames.items()
+    }
+
+
+def _annotation(label: Mapping[str, Any], frame: int, place: str) -> Annotation:
+    x0, y0, x1, y1 = (float(label["box2d"][key]) for key in ("x1", "y1", "x2", "y2"))
+    flags = {key.casefold(): value for key, value in (label.get("attributes") or {}).items()}
+    name = str(label["category"])
+    ignored = name in _BDD_IGNORED or flags.get("crowd") or flags.get("ignored")
+    return Annotation(
+        place,
+        frame,
+        _BDD_IGNORED.get(name, name),
+        (x0, y0, x1 + 1, y1 + 1),  # Scalabel's far corner is the last pixel inside the box.
+        label.get("id"),
+        Role.REGION if ignored else Role.OBJECT,
+    )
+
+
+def _leaf_names(categories: list[Any]) -> list[str]:
+    return [
+        name
+        for category in categories
+        for name in _leaf_names(category.get("subcategories") or []) or [str(category["name"])]
+    ]
+
+
+def _tags(attributes: Mapping[str, Any]) -> dict[str, str]:
+    return {tag: str(attributes[key]) for key, tag in _TAGS.items() if attributes.get(key)}
+
+
+def _read_sequence_table(path: Path) -> dict[str, dict[str, str]]:
+    """Returns the tags with which each of SHIFT's sequences starts, if the table is there."""
+    if not path.exists():
+        return {}
+    rows = parse_table(read_text(path), path)
+    columns = [name.casefold().removeprefix("start_") for row in rows[:1] for name in row.fields]
+    if "video" not in columns:
+        raise InputError(f"{path}: the first line must name the columns, 'video' among them.")
+    entries = [dict(zip(columns, row.fields, strict=False)) for row in rows[1:]]
+    return {entry.get("video", ""): _tags(entry) for entry in entries}

@@ -1,0 +1,138 @@
+"""One video's ground truth, as columns."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from trust_jax.errors import InputError
+
+MAX_FRAMES = 10_000_000
+"""Frame numbers stay below this: nearly four days at 30 frames a second."""
+
+
+class Role(enum.IntEnum):
+    """What a labelled box asks of a detector."""
+
+    OBJECT = 0
+    """It must be found."""
+    REGION = 1
+    """A crowd or an unlabelled area: boxes inside it are neither right nor wrong."""
+    DISTRACTOR = 2
+    """A look-alike, such as a reflection: a box that matches it is neither right nor wrong."""
+
+
+class Annotation(NamedTuple):
+    """One box as a reader finds it.
+
+    Attributes:
+        place: Where it stands in its file, for error messages.
+        frame: Counted from 0.
+        class_name: None for an ignored box that applies to every class.
+        box: x0, y0, x1, y1 in pixels.
+        track: Any key that identifies the object within its video, or None.
+        role: Whether it must be found or is ignored.
+    """
+
+    place: str
+    frame: int
+    class_name: str | None
+    box: tuple[float, float, float, float]
+    track: Hashable | None
+    role: Role
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Labels:
+    """The labelled boxes of one video, ordered by frame.
+
+    Attributes:
+        class_names: The classes that were labelled. No others can be scored.
+        frames: The frames that were labelled, ascending, including those found empty.
+        tags: Text about each of `frames`: "file", "timeofday", "weather" and "shift_type",
+            where the format has them.
+        frame: Each box's frame.
+        box: x0, y0, x1, y1 in pixels.
+        label: Indices into `class_names`.
+        track_id: -1 for a box without an identity.
+        role: Values of `Role`.
+    """
+
+    class_names: tuple[str, ...]
+    frames: Int[np.ndarray, " frames"]
+    tags: Mapping[str, Shaped[np.ndarray, " frames"]]
+    frame: Int[np.ndarray, " boxes"]
+    box: Float[np.ndarray, "boxes 4"]
+    label: Int[np.ndarray, " boxes"]
+    track_id: Int[np.ndarray, " boxes"]
+    role: Int[np.ndarray, " boxes"]
+
+    @classmethod
+    def from_annotations(
+        cls,
+        class_names: Sequence[str],
+        annotations: Iterable[Annotation],
+        frames: Mapping[int, Mapping[str, str]] | None = None,
+    ) -> Self:
+        """Checks and tabulates a reader's boxes.
+
+        Args:
+            class_names: Every class that the annotations name.
+            annotations: In any order.
+            frames: Each labelled frame's tags. By default, all frames up to the last box.
+        """
+        class_index = {name: index for index, name in enumerate(class_names)}
+        track_index: dict[Hashable, int] = {}
+        integers, boxes = [], []
+        for place, frame, name, box, track, role in sorted(annotations, key=lambda a: a.frame):
+            check_box(place, frame, box)
+            track_id = -1 if track is None else track_index.setdefault(track, len(track_index))
+            for label in class_index.values() if name is None else [class_index[name]]:
+                integers.append((frame, label, track_id, role))
+                boxes.append(box)
+        box_frames, labels, track_ids, roles = np.array(integers, np.int64).reshape(-1, 4).T
+
+        if frames is None:
+            numbers, tags = np.arange(box_frames.max(initial=-1) + 1), {}
+        else:
+            numbers = np.array(sorted(frames), np.int64)
+            keys = sorted({key for frame_tags in frames.values() for key in frame_tags})
+            tags = {key: np.array([frames[n].get(key, "") for n in numbers]) for key in keys}
+        corners = np.array(boxes, np.float64).reshape(-1, 4)
+        return cls(tuple(class_names), numbers, tags, box_frames, corners, labels, track_ids, roles)
+
+    @property
+    def has_tracks(self) -> bool:
+        """Whether every object has an identity that no other of its class shares in its frame."""
+        keys = np.stack([self.frame, self.label, self.track_id], axis=1)[self.role == Role.OBJECT]
+        return bool((keys[:, 2] >= 0).all()) and len(np.unique(keys, axis=0)) == len(keys)
+
+    def select(self, chosen: Bool[np.ndarray, " frames"]) -> Self:
+        """Returns the labels of the chosen ones among `frames`."""
+        rows = np.isin(self.frame, self.frames[chosen])
+        return type(self)(
+            self.class_names,
+            self.frames[chosen],
+            {key: values[chosen] for key, values in self.tags.items()},
+            *(
+                column[rows]
+                for column in (self.frame, self.box, self.label, self.track_id, self.role)
+            ),
+        )
+
+    def renumber(self, numbers: Int[np.ndarray, " frames"]) -> Self:
+        """Returns the labels with `frames` given new, ascending numbers; negative ones go."""
+        frame = numbers[np.searchsorted(self.frames, self.frame)]
+        return dataclasses.replace(self, frames=numbers, frame=frame).select(numbers >= 0)
+
+
+def check_box(place: str, frame: int, box: Sequence[float]) -> None:
+    """Refuses a frame number out of range, and corners that are not finite or not in order."""
+    if not 0 <= frame < MAX_FRAMES:
+        raise InputError(f"{place}: the frame number is before the first or over {MAX_FRAMES:,}.")
+    if not (all(map(math.isfinite, box)) and box[0] <= box[2] and box[1] <= box[3]):
+        raise InputError(f"{place}: the box with corners {list(box)} has no valid size.")

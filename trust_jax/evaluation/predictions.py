@@ -1,0 +1,130 @@
+"""A method's boxes for one video, as columns, and how they are lined up with its labels."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from trust_jax.data.labels.table import Labels
+from trust_jax.errors import InputError, unknown_name
+from trust_jax.types import Detections
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Predictions:
+    """Every box of a run, weak ones included, ordered by frame.
+
+    Attributes:
+        class_names: The classes that were requested.
+        num_frames: How many frames ran, from frame 0.
+        frame: Each box's frame.
+        box: x0, y0, x1, y1 in pixels.
+        score: Higher is surer.
+        label: Indices into `class_names`.
+        track_id: -1 for a box without a track.
+    """
+
+    class_names: tuple[str, ...]
+    num_frames: int
+    frame: Int[np.ndarray, " boxes"]
+    box: Float[np.ndarray, "boxes 4"]
+    score: Float[np.ndarray, " boxes"]
+    label: Int[np.ndarray, " boxes"]
+    track_id: Int[np.ndarray, " boxes"]
+
+    @classmethod
+    def from_detections(cls, detections: Detections, class_names: Sequence[str]) -> Self:
+        """Collects the valid rows of detections that have a leading time axis."""
+        valid = np.asarray(detections.valid)
+        columns = detections.boxes, detections.scores, detections.labels, detections.track_ids
+        rows = np.nonzero(valid)
+        return cls(tuple(class_names), len(valid), rows[0], *(np.asarray(c)[rows] for c in columns))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Joins consecutive stretches of one video."""
+        starts = np.cumsum([0, *(part.num_frames for part in parts)])
+        columns = [
+            (part.frame + start, part.box, part.score, part.label, part.track_id)
+            for part, start in zip(parts, starts, strict=False)
+        ]
+        joined = map(np.concatenate, zip(*columns, strict=True))
+        return cls(parts[0].class_names, int(starts[-1]), *joined)
+
+    def select(self, chosen: Bool[np.ndarray, " boxes"]) -> Self:
+        columns = self.frame, self.box, self.score, self.label, self.track_id
+        return type(self)(self.class_names, self.num_frames, *(c[chosen] for c in columns))
+
+
+class Alignment:
+    """Which frames and classes of a video can be scored: those both labelled and run.
+
+    Attributes:
+        labels: The labels of the frames that ran.
+        requested: Whether the run looked for each of `labels.class_names`.
+    """
+
+    def __init__(
+        self,
+        labels: Labels,
+        class_names: Sequence[str],
+        num_frames: int,
+        class_map: Mapping[str, str] | None = None,
+    ) -> None:
+        """Matches classes by name, whatever their case, after `class_map` renames the run's."""
+        self.labels = labels.select(labels.frames < num_frames)
+        if not len(self.labels.frames):
+            raise InputError(f"None of the {num_frames} frames that ran is labelled.")
+        self._label_of = _match_classes(class_names, labels.class_names, class_map or {})
+        self.requested = np.isin(np.arange(len(labels.class_names)), self._label_of)
+        if not self.requested.any():
+            raise InputError(
+                f"No requested class ({', '.join(class_names)}) is labelled "
+                f"({', '.join(labels.class_names)}). Pair them with --class_map=REQUESTED:LABELLED."
+            )
+
+    def __call__(self, predictions: Predictions) -> Predictions:
+        """Returns the boxes that can be scored, in the labels' classes."""
+        label = self._label_of[predictions.label]
+        renamed = dataclasses.replace(predictions, class_names=self.labels.class_names, label=label)
+        return renamed.select((label >= 0) & np.isin(predictions.frame, self.labels.frames))
+
+
+def parse_class_map(pairs: Sequence[str]) -> dict[str, str]:
+    """Turns ["person:pedestrian"] into {"person": "pedestrian"}."""
+    class_map: dict[str, str] = {}
+    for pair in pairs:
+        names = [name.strip() for name in pair.split(":")]
+        if len(names) != 2 or not all(names):
+            raise InputError(f"--class_map takes pairs such as person:pedestrian, not {pair!r}.")
+        if class_map.setdefault(*names) != names[1]:
+            raise InputError(f"--class_map gives {names[0]!r} two names.")
+    return class_map
+
+
+def xywh(corners: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, "boxes 4"]:
+    """Returns COCO's form of a box: left, top, width, height."""
+    corners = corners.astype(np.float64)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def _match_classes(
+    requested: Sequence[str], labelled: Sequence[str], class_map: Mapping[str, str]
+) -> Int[np.ndarray, " requested"]:
+    """Returns each requested class's index among the labelled ones, or -1."""
+    index = {_plain(name): position for position, name in enumerate(labelled)}
+    renames = {}
+    for source, target in class_map.items():
+        if _plain(target) in index:
+            renames[_plain(source)] = _plain(target)
+        elif _plain(source) in index and _plain(target) in map(_plain, requested):
+            renames[_plain(target)] = _plain(source)  # Written the other way round.
+        else:
+            raise unknown_name("labelled class", target, labelled)
+    return np.array([index.get(renames.get(name, name), -1) for name in map(_plain, requested)])
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.casefold().replace("_", " ").split())
