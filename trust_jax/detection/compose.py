@@ -1,0 +1,108 @@
+"""A method is a chain of layers, each of which edits the `Scene` and keeps a state of its own."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from trust_jax.detection.frames import Clock, mask_malformed
+from trust_jax.detection.health import Health
+from trust_jax.detection.scene import Scene, SceneSettings
+from trust_jax.settings import Settings
+from trust_jax.types import Detections, DetectorSpec, FrameOutputs
+
+
+class Layer(NamedTuple):
+    """One part of a method.
+
+    Attributes:
+        name: The key of its state in `MethodState.layers`.
+        settings: The groups of settings that `init` and `step` take as their last arguments.
+        init: (spec, *settings) -> state.
+        step: (state, scene, *settings) -> (state, scene).
+        needs_features: Whether it is pointless without the detector's query features.
+    """
+
+    name: str
+    settings: tuple[type[Settings], ...]
+    init: Callable[..., Any]
+    step: Callable[..., tuple[Any, Scene]]
+    needs_features: bool = False
+
+
+class MethodState(NamedTuple):
+    """Everything that a method remembers of a video."""
+
+    settings: dict[str, Any]  # Each group of settings, by the name of its class.
+    layers: dict[str, Any]
+    clock: Clock
+    health: Health
+    class_embeddings: Float[Array, "classes dim"]  # The first observed frame's.
+    started: Bool[Array, ""]
+
+
+def settings_groups(layers: tuple[Layer, ...]) -> dict[str, type[Settings]]:
+    groups = [SceneSettings, *(group for layer in layers for group in layer.settings)]
+    return {group.__name__: group for group in groups}
+
+
+def init(layers: tuple[Layer, ...], spec: DetectorSpec, values: Mapping[str, Any]) -> MethodState:
+    """Returns the state before the first frame, with the settings given by `values`."""
+    settings = {name: group.pick(values) for name, group in settings_groups(layers).items()}
+    return _init(layers, spec, jax.tree.map(np.float32, settings))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _init(layers: tuple[Layer, ...], spec: DetectorSpec, settings: dict[str, Any]) -> MethodState:
+    state = MethodState(
+        settings=settings,
+        layers={layer.name: layer.init(spec, *_own(layer, settings)) for layer in layers},
+        clock=Clock.start(),
+        health=Health._make(jnp.zeros((), jnp.int32) for _ in Health._fields),
+        class_embeddings=jnp.zeros((spec.num_classes, spec.feature_dim)),
+        started=jnp.array(False),
+    )
+    return _strongly_typed(state)
+
+
+@functools.cache
+def chain(
+    layers: tuple[Layer, ...],
+) -> Callable[[MethodState, FrameOutputs], tuple[MethodState, Detections]]:
+    """Returns the jitted step of `layers`: the same one each time, so that it compiles once."""
+
+    @jax.jit
+    def step(state: MethodState, frame: FrameOutputs) -> tuple[MethodState, Detections]:
+        frame, malformed = mask_malformed(frame, *state.class_embeddings.shape)
+        embeddings = jnp.where(state.started, state.class_embeddings, frame.class_embeddings)
+        scene = Scene.of(
+            state.settings[SceneSettings.__name__],
+            frame._replace(class_embeddings=embeddings),
+            state.clock.tick(frame),
+            state.health._replace(malformed=state.health.malformed + malformed),
+        )
+        remembered = {}
+        for layer in layers:
+            remembered[layer.name], scene = layer.step(
+                state.layers[layer.name], scene, *_own(layer, state.settings)
+            )
+        started = state.started | frame.observed
+        state = MethodState(
+            state.settings, remembered, scene.clock, scene.health, embeddings, started
+        )
+        return _strongly_typed(state), scene.answer()
+
+    return step
+
+
+def _own(layer: Layer, settings: Mapping[str, Any]) -> list[Any]:
+    return [settings[group.__name__] for group in layer.settings]
+
+
+def _strongly_typed(state: MethodState) -> MethodState:
+    """A leaf that changed between a weak and a strong type would compile the step again."""
+    return jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), state)

@@ -1,0 +1,143 @@
+"""Frames on their way in: padding another detector's boxes, masking bad rows, keeping time."""
+
+from typing import NamedTuple
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+from numpy.typing import ArrayLike
+
+from trust_jax.detection import boxes
+from trust_jax.errors import InputError
+from trust_jax.filters.arrays import select, to_simplex
+from trust_jax.types import DetectorSpec, FrameOutputs
+
+NOMINAL_INTERVAL = 0.1
+"""Seconds between frames until timestamps say otherwise: the paper's 10 frames a second."""
+
+_MAX_INTERVAL = 3600.0  # Longer than any lifetime, and its cube is still a modest float32.
+_MAX_COORDINATE = 1e6
+
+
+def pad_detections(
+    boxes: ArrayLike,
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    spec: DetectorSpec,
+    image_size: tuple[int, int],
+    time: float | None = None,
+    features: ArrayLike | None = None,
+) -> FrameOutputs:
+    """Pads any detector's variable-length output for one frame into `FrameOutputs`.
+
+    Args:
+        boxes: [N, 4] as x0, y0, x1, y1 in pixels. N may be 0, and at most `spec.num_queries`.
+        scores: [N], from 0 to 1.
+        labels: [N] indices into `spec.class_names`.
+        spec: Describes the detector; the same one goes to `adapter.init`.
+        image_size: Width and height.
+        time: Seconds from the start of the video.
+        features: [N, spec.feature_dim], unless that is 0.
+    """
+    scores, labels = np.asarray(scores, np.float32), np.asarray(labels)
+    count = scores.size
+    if count > spec.num_queries:
+        raise InputError(f"Got {count} boxes, but spec.num_queries is {spec.num_queries}.")
+    if np.any((scores < 0) | (scores > 1)):
+        raise InputError(f"Scores must be from 0 to 1, not {scores.min():g} to {scores.max():g}.")
+    if not np.isin(labels, range(spec.num_classes)).all():
+        raise InputError(f"Labels must be class indices from 0 to {spec.num_classes - 1}.")
+
+    def padded(name: str, values: ArrayLike, *row_shape: int) -> np.ndarray:
+        values = np.asarray(values)
+        rows = np.zeros((spec.num_queries, *row_shape), np.float32)
+        if values.shape == rows[:count].shape:
+            rows[:count] = values
+        elif values.size or rows[:count].size:
+            raise InputError(f"Expected {name} of shape {rows[:count].shape}, not {values.shape}.")
+        return rows
+
+    labels = padded("labels", labels)
+    return FrameOutputs._make(
+        (
+            padded("boxes", boxes, 4),
+            padded("scores", scores),
+            np.float32(labels[:, None] == np.arange(spec.num_classes)),
+            padded("features", () if features is None else features, spec.feature_dim),
+            np.zeros((spec.num_classes, spec.feature_dim), np.float32),
+            np.asarray(image_size, np.float32),
+            np.float32(np.nan if time is None else time),
+            np.True_,
+        )
+    )
+
+
+def mask_malformed(
+    frame: FrameOutputs, classes: int, dim: int
+) -> tuple[FrameOutputs, Bool[Array, ""]]:
+    """Zeroes every row that is padding, unobserved or malformed, and says if any was malformed."""
+    queries = len(frame.scores)
+    chex.assert_shape(
+        [frame.boxes, frame.class_probs, frame.features, frame.class_embeddings],
+        [(queries, 4), (queries, classes), (queries, dim), (classes, dim)],
+        custom_message="The frame does not fit the spec that the state was made for.",
+    )
+    observed = jnp.asarray(frame.observed, bool)
+    frame = FrameOutputs._make(jnp.asarray(field, jnp.float32) for field in frame)
+
+    # NaN fails every comparison, and spreads through every sum.
+    total = frame.class_probs.sum(axis=-1)
+    sound = (
+        jnp.all(jnp.abs(frame.boxes) < _MAX_COORDINATE, axis=-1)
+        & jnp.all(boxes.sizes(frame.boxes) > 0, axis=-1)
+        & jnp.all(frame.class_probs >= 0, axis=-1)
+        & (total > 0)
+        & (frame.scores > 0)
+        & jnp.isfinite(frame.scores + total + jnp.sum(frame.features**2, axis=-1))
+    )
+    present = observed & (frame.scores != 0)
+    rows = (
+        frame.boxes,
+        jnp.minimum(frame.scores, 1),
+        to_simplex(frame.class_probs),
+        frame.features,
+    )
+    masked = FrameOutputs(
+        *select(present & sound, rows, (jnp.zeros(()),) * len(rows)),
+        class_embeddings=jnp.nan_to_num(frame.class_embeddings, posinf=0, neginf=0),
+        image_size=jnp.fmax(frame.image_size, 1),
+        time=frame.time,
+        observed=observed,
+    )
+    return masked, jnp.any(present & ~sound) | ~jnp.isfinite(frame.class_embeddings).all()
+
+
+class Clock(NamedTuple):
+    """Turns timestamps into intervals, in seconds."""
+
+    time: Float[Array, ""]
+    timed: Bool[Array, ""]  # Whether `time` is the latest frame's.
+    interval: Float[Array, ""]  # From the frame before the latest.
+    skipped: Float[Array, ""]  # Spent on unobserved frames between the latest and the one before.
+    observed: Bool[Array, ""]
+
+    @classmethod
+    def start(cls) -> "Clock":
+        zero = jnp.zeros(())
+        return cls(zero, jnp.array(False), zero + NOMINAL_INTERVAL, zero, jnp.array(True))
+
+    def tick(self, frame: FrameOutputs) -> "Clock":
+        """A time that is missing, runs backwards or is too large for float32 keeps the pace."""
+        timed = jnp.isfinite(frame.time)
+        interval = frame.time - self.time
+        resolution = jnp.abs(frame.time) * jnp.finfo(jnp.float32).eps
+        usable = timed & self.timed & (interval > 2 * resolution)
+        return Clock(
+            time=jnp.where(timed, frame.time, 0),
+            timed=timed,
+            interval=jnp.where(usable, jnp.minimum(interval, _MAX_INTERVAL), self.interval),
+            skipped=jnp.where(self.observed, 0, self.skipped + self.interval),
+            observed=frame.observed,
+        )

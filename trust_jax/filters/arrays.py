@@ -1,0 +1,36 @@
+"""Small array operations that the filters share."""
+
+import functools
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+Tree = TypeVar("Tree")
+
+TINY = 1e-10
+"""The paper's epsilon: keeps logarithms and divisions finite."""
+
+einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+"""Full float32 on every device; GPUs and TPUs otherwise round the operands."""
+
+
+def to_sphere(vectors: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
+    """Scales each vector to unit length. Zero stays zero."""
+    return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + TINY**2)
+
+
+def to_simplex(weights: Float[Array, "*batch classes"]) -> Float[Array, "*batch classes"]:
+    """Scales non-negative weights to sum to one. Zero stays zero."""
+    return weights / jnp.maximum(jnp.sum(weights, axis=-1, keepdims=True), TINY)
+
+
+def select(mask: Bool[Array, " *rows"], chosen: Tree, otherwise: Tree) -> Tree:
+    """`jnp.where` over two pytrees, with `mask` spanning the leading axes of every leaf."""
+
+    def select_leaf(a: Array, b: Array) -> Array:
+        trailing = max(jnp.ndim(a), jnp.ndim(b)) - mask.ndim
+        return jnp.where(mask.reshape(mask.shape + (1,) * trailing), a, b)
+
+    return jax.tree.map(select_leaf, chosen, otherwise)

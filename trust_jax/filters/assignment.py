@@ -1,0 +1,105 @@
+"""One-to-one matching in which anything may stay unmatched.
+
+A general solver visits every padded row. This one starts from each row's favourite column and
+runs the Hungarian search only for rows that lost theirs, so its cost follows the conflicts in the
+frame and not the capacity.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+UNMATCHED = -1
+
+
+class _Matching(NamedTuple):
+    owner: Int[Array, " columns"]
+    price: Float[Array, " columns"]  # The dual variables; zero for a column without an owner.
+    waiting: Bool[Array, " rows"]
+
+
+class _Search(NamedTuple):
+    distance: Float[Array, " columns"]
+    parent: Int[Array, " columns"]  # The previous column on the path; UNMATCHED at its start.
+    visited: Bool[Array, " columns"]
+    column: Int[Array, ""]
+
+
+def assign(gain: Float[Array, "rows columns"]) -> Int[Array, " rows"]:
+    """Returns each row's column, or UNMATCHED, so that the total gain is greatest.
+
+    A pair whose gain is not positive is never matched.
+    """
+    rows, columns = gain.shape
+    row_ids = jnp.arange(rows)
+    gain = jnp.where(gain > 0, gain, -jnp.inf)
+
+    def gains_of(row: Int[Array, ""]) -> Float[Array, " columns+rows"]:
+        # Each row has a private column of gain zero, which stands for staying unmatched.
+        return jnp.concatenate([gain[row], jnp.where(row_ids == row, 0, -jnp.inf)])
+
+    def augment(matching: _Matching) -> _Matching:
+        """Gives one waiting row a column, along the path that loses least (Dijkstra)."""
+        owner, price, waiting = matching
+        row = jnp.argmax(waiting)
+
+        def extend(search: _Search) -> _Search:
+            distance, parent, visited, column = search
+            visited |= jnp.arange(len(owner)) == column
+            profit = gains_of(owner[column]) - price
+            through = distance[column] + profit[column] - profit
+            shorter = ~visited & (through < distance)
+            distance = jnp.where(shorter, through, distance)
+            nearest = jnp.argmin(jnp.where(visited, jnp.inf, distance))
+            return _Search(distance, jnp.where(shorter, column, parent), visited, nearest)
+
+        distance = price - gains_of(row)
+        distance, parent, visited, end = jax.lax.while_loop(
+            lambda search: owner[search.column] != UNMATCHED,
+            extend,
+            _Search(
+                distance,
+                jnp.full_like(owner, UNMATCHED),
+                jnp.zeros_like(owner, bool),
+                jnp.argmin(distance),
+            ),
+        )
+        heir = jnp.where(parent == UNMATCHED, row, owner[parent])
+        _, shifted = jax.lax.while_loop(
+            lambda path: path[0] != UNMATCHED,
+            lambda path: (parent[path[0]], path[1].at[path[0]].set(heir[path[0]])),
+            (end, owner),
+        )
+        price = jnp.where(visited, price + distance[end] - distance, price)
+        return _Matching(shifted, price, waiting & (row_ids != row))
+
+    favourite = jnp.argmax(gain, axis=1)
+    hopeful = gain[row_ids, favourite] > 0
+    claims = jnp.where(hopeful, row_ids, UNMATCHED)
+    owner = jnp.full(columns + rows, UNMATCHED).at[favourite].max(claims)
+    start = _Matching(owner, jnp.zeros(columns + rows), hopeful & (owner[favourite] != row_ids))
+    matching = jax.lax.while_loop(lambda matching: matching.waiting.any(), augment, start)
+    return invert(matching.owner[:columns], rows)
+
+
+def invert(partner: Int[Array, " left"], size: int) -> Int[Array, " size"]:
+    """Returns the same matching as seen from its other side, which has `size` members."""
+    return put(jnp.full(size, UNMATCHED), partner, jnp.arange(len(partner)))
+
+
+def take(values: Array, rows: Int[Array, " n"], fill: float = 0) -> Array:
+    """`values[rows]`, with `fill` where a row is UNMATCHED."""
+    return values.at[rows].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
+def put(values: Array, rows: Int[Array, " n"], new: Array) -> Array:
+    """`values` with `new` at `rows`, except where a row is UNMATCHED."""
+    return values.at[rows].set(new, mode="drop", wrap_negative_indices=False)
+
+
+def pair_in_order(left: Bool[Array, " left"], right: Bool[Array, " right"]) -> Int[Array, " left"]:
+    """Matches the k-th marked item on the left to the k-th on the right, while both last."""
+    ranked = invert(jnp.where(right, jnp.cumsum(right) - 1, UNMATCHED), len(left))
+    return jnp.where(left, ranked[jnp.cumsum(left) - 1], UNMATCHED)

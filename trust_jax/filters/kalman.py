@@ -1,0 +1,65 @@
+"""The constant-velocity Kalman filter, one coordinate at a time.
+
+With diagonal noise, the paper's 8-D filter splits exactly into four 2-D filters, each over a
+coordinate and its velocity. Written out by element they need no matrix product or solve, so the
+covariance is symmetric by construction and no device rounds it.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+Values = Float[Array, "*coordinates"]
+Broadcast = Float[ArrayLike, "#*coordinates"]
+
+
+class Motion(NamedTuple):
+    """A Gaussian over each coordinate's position and its velocity per second."""
+
+    position: Values
+    velocity: Values
+    position_variance: Values
+    covariance: Values
+    velocity_variance: Values
+
+
+def start(position: Values, position_variance: Broadcast, velocity_variance: Broadcast) -> Motion:
+    """Returns a belief at rest at `position`."""
+    zeros = jnp.zeros_like(position)
+    return Motion(position, zeros, zeros + position_variance, zeros, zeros + velocity_variance)
+
+
+def predict(
+    motion: Motion, seconds: Broadcast, position_noise: Broadcast, velocity_noise: Broadcast
+) -> Motion:
+    """Advances by `seconds`, while position and velocity diffuse at the given variance rates.
+
+    The noise is integrated exactly, so two short steps equal one long one at any frame rate.
+    """
+    x, v, xx, xv, vv = motion
+    dt = jnp.asarray(seconds)
+    return Motion(
+        position=x + dt * v,
+        velocity=v,
+        position_variance=xx + dt * (position_noise + 2 * xv + dt * (vv + dt * velocity_noise / 3)),
+        covariance=xv + dt * (vv + dt * velocity_noise / 2),
+        velocity_variance=vv + dt * velocity_noise,
+    )
+
+
+def update(motion: Motion, measured: Values, noise: Broadcast) -> Motion:
+    """Conditions on a `measured` position whose variance is `noise`."""
+    x, v, xx, xv, vv = motion
+    total = xx + noise
+    innovation = measured - x
+    # Forming 1 - gain as a ratio avoids the cancellation that the Joseph form guards against.
+    kept = noise / total
+    return Motion(
+        position=x + xx / total * innovation,
+        velocity=v + xv / total * innovation,
+        position_variance=kept * xx,
+        covariance=kept * xv,
+        # The Schur complement is non-negative; only rounding can take it below zero.
+        velocity_variance=(jnp.maximum(vv * xx - xv**2, 0) + vv * noise) / total,
+    )

@@ -1,0 +1,65 @@
+"""Settings as pytrees: numbers are leaves, so a sweep is one `vmap`; sizes are static."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+from trust_jax.errors import InputError, unknown_name
+
+
+def number(
+    default: Any = dataclasses.MISSING,
+    *,
+    within: tuple[float, float] = (0, 1),
+    search: tuple[float, float] | None = None,
+) -> Any:
+    """Declares a numeric setting, with its allowed range and the range worth searching."""
+    return dataclasses.field(default=default, metadata={"within": within, "search": search})
+
+
+def size(default: int, *, within: tuple[int, int]) -> Any:
+    """Declares a capacity or count. It fixes array shapes, so changing it recompiles."""
+    return dataclasses.field(default=default, metadata={"within": within, "static": True})
+
+
+def choice(*options: str) -> Any:
+    """Declares a static choice. The first option is the default."""
+    return dataclasses.field(default=options[0], metadata={"options": options, "static": True})
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Settings:
+    """Base class: each subclass becomes a frozen dataclass and a pytree."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
+
+    @classmethod
+    def fields(cls) -> dict[str, dataclasses.Field]:
+        return vars(cls)["__dataclass_fields__"]
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Builds the settings from those of `values` that belong to this class."""
+        return cls(**{name: values[name] for name in cls.fields() if name in values})
+
+
+def checked(field: dataclasses.Field, value: Any) -> float | int | str:
+    """Returns a user's `value` for `field` as a plain Python value, or says what is wrong."""
+    if "options" in field.metadata:
+        if value not in field.metadata["options"]:
+            raise unknown_name(field.name, str(value), field.metadata["options"])
+        return value
+    if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
+        value = value.item()
+    low, high = field.metadata["within"]
+    whole = field.metadata.get("static", False)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high) or (whole and value != int(value)):
+        kind = "a whole number" if whole else "a number"
+        raise InputError(f"{field.name} must be {kind} from {low:g} to {high:g}, not {value!r}.")
+    return int(value) if whole else float(value)
