@@ -6,6 +6,8 @@ from .detection.methods import make_adapter as make_adapter
 from .errors import InputError as InputError
 from .models.detector import load_detector as load_detector
 from .pipeline.replay import run as run
+from .pipeline.state import load_state as load_state
+from .pipeline.state import save_state as save_state
 from .types import MODERATE as MODERATE
 from .types import SATURATING as SATURATING
 from .types import Adapter as Adapter

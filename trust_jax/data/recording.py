@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from trust_jax.types import MODERATE, SATURATING, DetectorSpec, FrameOutputs, Sc
 ROW_FIELDS = ("boxes", "scores", "class_probs", "features")
 """The fields of `FrameOutputs` that have a row per query."""
 
+_DETECTION_FILE_SUFFIXES = (".csv", ".json", ".txt")
 _IN_MEMORY_BYTES = 2**25  # Smaller recordings are decompressed once, not at every replay.
 _CHECK_BLOCK_VALUES = 2**22
 _DAY = 86_400.0
@@ -113,18 +114,54 @@ class Recording:
         return dataclasses.replace(self, observed=self.observed & detected)
 
 
-def load_recording(path: str | os.PathLike, *, score_scale: ScoreScale | None = None) -> Recording:
-    """Opens an `.npz` recording.
+def is_recording(path: Path) -> bool:
+    """Returns whether `path` is named like something that `load_recording` reads."""
+    return path.suffix.lower() in (".npz", *_DETECTION_FILE_SUFFIXES) and not path.is_dir()
+
+
+def load_recording(
+    path: str | os.PathLike,
+    *,
+    score_scale: ScoreScale | None = None,
+    fps: float | None = None,
+    classes: Sequence[str] | None = None,
+    image_size: tuple[float, float] | None = None,
+    labels: str | os.PathLike | None = None,
+) -> Recording:
+    """Opens an `.npz` recording, a MOTChallenge det.txt or a COCO results file.
 
     Args:
-        path: A file from `trust-jax record`, or from any detector through `numpy.savez`.
+        path: An `.npz` may come from `trust-jax record`, or from any detector by `numpy.savez`.
         score_scale: How to read the scores. By default it is what the file says or, failing
             that, what its scores suggest.
+        fps: Spaces the frames evenly at this rate, whatever the file says.
+        classes: Names for a det.txt's or COCO file's classes. An `.npz` must have just these.
+        image_size: Width and height, whatever the file says.
+        labels: The COCO label file whose ids a COCO results file uses.
     """
-    stored = npz.open_npz(Path(path))
-    if "version" in stored:
-        check_version(path, stored["version"].read().squeeze().tolist(), layout.VERSION)
-    return _build(stored, score_scale, str(path))
+    if Path(path).suffix.lower() in _DETECTION_FILE_SUFFIXES:
+        from trust_jax.data.detection_files import read_detection_file  # It imports this module.
+
+        loaded = read_detection_file(
+            path, classes=classes, image_size=image_size, fps=fps, labels=labels
+        )
+        spec = dataclasses.replace(loaded.spec, score_scale=score_scale or loaded.spec.score_scale)
+        return dataclasses.replace(loaded, spec=spec)
+
+    arrays: dict[str, npz.AnyArray] = dict(npz.open_npz(Path(path)))
+    if "version" in arrays:
+        check_version(path, npz.whole(arrays["version"]).squeeze().tolist(), layout.VERSION)
+    if fps is not None:
+        arrays["fps"] = np.asarray(fps)
+        arrays.pop("time", None)
+    if image_size is not None:
+        arrays["image_size"] = np.asarray(image_size)
+    loaded = _build(arrays, score_scale, str(path))
+    if classes is not None and set(classes) != set(names := loaded.spec.class_names):
+        raise InputError(
+            f"{path} was recorded for the classes {','.join(names)}, and cannot give others."
+        )
+    return loaded
 
 
 def _build(arrays: Mapping[str, npz.AnyArray], scale: ScoreScale | None, source: str) -> Recording:

@@ -1,11 +1,13 @@
 """What every stored format shares: a version, and writes that survive a crash."""
 
 import contextlib
+import json
 import os
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from trust_jax.errors import InputError
 
@@ -17,6 +19,24 @@ def check_version(source: object, version: object, supported: int) -> None:
             f"{source} has format version {version!r}, and this release reads version "
             f"{supported}. If a newer release wrote it, upgrade trust-jax."
         )
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Reads a small JSON file that must hold one object, with no key given twice."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise ValueError(f"{key!r} is given {count} times")
+        return dict(pairs)
+
+    try:
+        content = json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
 
 
 @contextlib.contextmanager

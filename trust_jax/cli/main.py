@@ -1,0 +1,88 @@
+"""The `trust-jax` program. Nothing heavy is imported until a command's flags have been checked."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import platformdirs
+from absl import flags
+from tqdm import tqdm
+
+import trust_jax
+from trust_jax.errors import InputError, unknown_name
+
+COMMANDS = {
+    "detect": "Detect, adapt and track objects in videos, frames or recordings.",
+    "record": "Run a detector once and save its outputs for replay.",
+    "evaluate": "Score the results of detect against labels.",
+}
+"""Each is a module of this package, with `define_flags()` and `main(arguments)`."""
+
+_HELP_FLAGS = {"-h", "-help", "--help"}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns the exit status. A fault of the input becomes one line."""
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except flags.Error as error:
+        return _fail(f"{error}", 2)
+    except InputError as error:
+        return _fail(f"{error}", 1)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error}", 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", _INTERRUPTED)
+    return 0
+
+
+def _dispatch(argv: list[str]) -> None:
+    if not argv or argv[0] in (*_HELP_FLAGS, "help"):
+        print("Usage: trust-jax COMMAND [ARGUMENTS] [FLAGS]\n")
+        print(*(f"  {name:10}{summary}" for name, summary in COMMANDS.items()), sep="\n")
+        print("\n`trust-jax COMMAND --help` lists a command's flags.")
+        return
+    if argv[0] == "--version":
+        print(f"trust-jax {trust_jax.__version__}")
+        return
+    if argv[0] not in COMMANDS:
+        raise unknown_name("command", argv[0], COMMANDS)
+    command = importlib.import_module(f"trust_jax.cli.{argv[0]}")
+    others = set(flags.FLAGS)
+    command.define_flags()
+    if _HELP_FLAGS.intersection(argv):
+        print(command.__doc__)
+        print(
+            *(_describe(flags.FLAGS[name]) for name in flags.FLAGS if name not in others), sep="\n"
+        )
+        return
+    arguments = flags.FLAGS(argv)[1:]
+    logging.basicConfig(format="%(levelname)s: %(message)s", handlers=[_AboveProgressBar()])
+    use_compilation_cache()
+    command.main(arguments)
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs in the user's cache folder. Call it before importing JAX."""
+    folder = platformdirs.user_cache_path("trust-jax", appauthor=False) / "xla"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), sys.stderr)
+
+
+def _describe(flag: flags.Flag) -> str:
+    name = f"--[no]{flag.name}" if flag.boolean and flag.default is not False else f"--{flag.name}"
+    default = "" if flag.boolean or not flag.default else f" Default: {flag.default_as_str}."
+    return flags.text_wrap(f"{flag.help}{default}", 100, " " * 20, f"  {name:17} ")
+
+
+def _fail(message: str, status: int) -> int:
+    print("trust-jax:", *message.splitlines(), file=sys.stderr)
+    return status

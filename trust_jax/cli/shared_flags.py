@@ -1,0 +1,53 @@
+"""Flags that several commands take."""
+
+import math
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+if TYPE_CHECKING:
+    from trust_jax.pipeline.streaming import DetectorChoice
+
+FLAGS = flags.FLAGS
+
+
+def define_detector_flags() -> None:
+    """Defines the flags that choose a detector."""
+    flags.DEFINE_list("classes", None, "What to look for, as in car,traffic light.")
+    flags.DEFINE_string(
+        "model", None, "A Hugging Face id or a folder. Default: IDEA-Research/grounding-dino-tiny."
+    )
+    flags.DEFINE_integer(
+        "size", None, "The short side that the network sees. Default: the model's own.", 1
+    )
+    flags.DEFINE_enum(
+        "dtype", "float32", ["float32", "bfloat16"], "The network's number type, for GPU and TPU."
+    )
+
+
+def detector_choice() -> "DetectorChoice":
+    """Returns what the flags of `define_detector_flags` ask for."""
+    from trust_jax.pipeline.streaming import DetectorChoice
+
+    # A blank is a doubled or trailing comma.
+    classes = None if FLAGS.classes is None else tuple(filter(None, FLAGS.classes))
+    return DetectorChoice(FLAGS.model, classes, FLAGS.size, FLAGS.dtype)
+
+
+def define_frame_flags() -> None:
+    """Defines the flags that say how to read frames."""
+    flags.DEFINE_integer("max_frames", None, "Stop after this many frames of each input.", 1)
+    flags.DEFINE_float(
+        "fps", None, "Frames a second, in place of the input's own times. Pictures have 25."
+    )
+    flags.register_validator(
+        "fps", lambda fps: fps is None or 0 < fps < math.inf, "must be a positive number."
+    )
+
+
+def require_paths(arguments: list[str]) -> None:
+    """Refuses a command line without an input or without --out."""
+    if not arguments:
+        raise flags.Error("Give at least one INPUT. See --help.")
+    if not FLAGS.out:
+        raise flags.Error("Say where to write with --out. See --help.")

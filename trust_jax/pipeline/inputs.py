@@ -1,0 +1,43 @@
+"""Tells inputs apart: by kind, by name and by content."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from trust_jax.data.images import IMAGE_SUFFIXES, list_files
+from trust_jax.errors import InputError
+
+_SAMPLES, _SAMPLE_BYTES = 64, 2**16
+
+
+def name_inputs(paths: Sequence[Path]) -> dict[str, Path]:
+    """Names each input by its path from their common folder: a/x.mp4 and b/x.mp4 by a/x and b/x."""
+    full = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 (links keep their names)
+    root = os.path.commonpath([path.parent for path in full])
+    relative = [path.relative_to(root) for path in full]
+    stems = Counter(path.with_suffix("") for path in relative)
+    names = [path if stems[path.with_suffix("")] > 1 else path.with_suffix("") for path in relative]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"{count} inputs would both be written as {name}. Give each once.")
+    return {name.as_posix(): path for name, path in zip(names, paths, strict=True)}
+
+
+def fingerprint(path: Path) -> str:
+    """Hashes sizes and samples of the content, so that it is quick and survives a move."""
+    if not (path.is_file() or path.is_dir()):
+        raise InputError(
+            f"{path} {'is not a regular file' if path.exists() else 'does not exist'}."
+        )
+    files = list_files(path, IMAGE_SUFFIXES) if path.is_dir() else [path]
+    digest = hashlib.sha256(str([file.stat().st_size for file in files]).encode())
+    for file in files[:: len(files) // _SAMPLES + 1]:
+        size = file.stat().st_size
+        with file.open("rb") as content:
+            # From the end, where an archive keeps its checksums.
+            for end in range(size, 0, -max(size * len(files) // _SAMPLES, _SAMPLE_BYTES)):
+                content.seek(max(end - _SAMPLE_BYTES, 0))
+                digest.update(content.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,57 @@
+"""Saves a method's state and loads it back, without pickles."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trust_jax.data import npz
+from trust_jax.data.storage import check_version
+from trust_jax.errors import InputError
+
+State = TypeVar("State")
+
+VERSION = 1
+_VERSION_KEY = "state_version"
+
+
+def save_state(path: str | os.PathLike, state: Any) -> None:
+    """Writes `state` to the `.npz` file `path`, which appears whole or not at all."""
+    npz.write_npz(Path(path), {_VERSION_KEY: VERSION, **_named_leaves(state)})
+
+
+def load_state(path: str | os.PathLike, like: State) -> State:
+    """Reads what `save_state` wrote, numeric settings included.
+
+    Args:
+        path: The file.
+        like: A state of the same method and sizes, such as `adapter.init(spec)`.
+    """
+    stored = npz.open_npz(Path(path))
+    if _VERSION_KEY not in stored:
+        raise InputError(f"{path} is not a saved state.")
+    check_version(path, stored.pop(_VERSION_KEY).read().tolist(), VERSION)
+    expected = _named_leaves(like)
+    for name in sorted(stored.keys() | expected.keys()):
+        found, wanted = _describe(stored.get(name)), _describe(expected.get(name))
+        if found != wanted:
+            raise InputError(
+                f"{path} was saved for another method, detector or capacity: "
+                f"{name} is {found} there and {wanted} here."
+            )
+    leaves = [jnp.asarray(stored[name].read()) for name in expected]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _named_leaves(state: Any) -> dict[str, np.ndarray]:
+    return {
+        f"state{jax.tree_util.keystr(path)}": np.asarray(jnp.asarray(leaf))
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }
+
+
+def _describe(array: npz.AnyArray | None) -> str:
+    return "absent" if array is None else f"{array.dtype}{list(array.shape)}"
