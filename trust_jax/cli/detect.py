@@ -68,6 +68,7 @@ def main(arguments: list[str]) -> None:
 
     from trust_jax.pipeline.detect import detect
     from trust_jax.pipeline.options import Options
+    from trust_jax.pipeline.results import DETECTIONS, RUN, VIDEO
     from trust_jax.types import MODERATE, SATURATING
 
     width, _, height = (FLAGS.image_size or "").partition("x")
@@ -87,4 +88,5 @@ def main(arguments: list[str]) -> None:
     )
     inputs = [Path(argument) for argument in arguments]
     for folder, frames in detect(inputs, Path(FLAGS.out).expanduser(), options).items():
-        print(f"{folder}: {frames} frames")
+        written = (name for name in (VIDEO, DETECTIONS, RUN) if (folder / name).exists())
+        print(f"Wrote {frames} frames to {folder}: {', '.join(written)}")

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
+from trust_jax.errors import InputError
+
 if TYPE_CHECKING:
     from trust_jax.pipeline.streaming import DetectorChoice
 
@@ -43,6 +45,31 @@ def define_frame_flags() -> None:
     flags.register_validator(
         "fps", lambda fps: fps is None or 0 < fps < math.inf, "must be a positive number."
     )
+
+
+def define_host_flags() -> None:
+    """Defines the flags that make a process one of many."""
+    flags.DEFINE_bool(
+        "distributed", False, "Share the videos among the hosts of a Slurm, MPI or TPU job."
+    )
+    flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0, to start hosts by hand.")
+    flags.DEFINE_integer("num_processes", None, "How many processes --coordinator joins.", 1)
+    flags.DEFINE_integer("process_id", None, "Which of them this is, counted from 0.", 0)
+
+
+def join_hosts() -> None:
+    """Joins the job that `define_host_flags` describes, if any. Call it before using a device."""
+    by_hand = FLAGS.coordinator, FLAGS.num_processes, FLAGS.process_id
+    if by_hand.count(None) == len(by_hand) and not FLAGS.distributed:
+        return
+    if None in by_hand and not FLAGS.distributed:
+        raise flags.Error("--coordinator, --num_processes and --process_id go together.")
+    import jax
+
+    try:
+        jax.distributed.initialize(*by_hand)
+    except ValueError as error:
+        raise InputError(f"Cannot join the other hosts: {error}") from error
 
 
 def require_paths(arguments: list[str]) -> None:

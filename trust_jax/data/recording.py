@@ -33,14 +33,14 @@ class Origin(NamedTuple):
         detector: The model's id or folder; empty when unknown.
         size: The short side asked for; 0 for the model's own.
         dtype: The network's number type.
-        drift: The synthetic drift put on the frames; empty for none.
+        edits: What was done to the frames, such as "drift=fog max_frames=50"; empty for nothing.
         exposure: Whether the exposure stage ran.
     """
 
     detector: str = ""
     size: int = 0
     dtype: str = "float32"
-    drift: str = ""
+    edits: str = ""
     exposure: bool = False
 
 

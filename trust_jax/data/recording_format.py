@@ -16,7 +16,7 @@ MAX_FRAME_VALUES = 2**26
 MAX_TEXT_LENGTH = 4096
 
 _REQUIRED = ("boxes", "scores", "class_probs", "class_names", "image_size", "fps")
-_TEXT = ("class_names", "detector", "dtype", "drift")
+_TEXT = ("class_names", "detector", "dtype", "edits")
 # Each array's accepted shapes. An axis is a fixed length, or a name that arrays must agree on.
 _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "boxes": [("frames", "queries", 4)],
@@ -29,7 +29,7 @@ _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "time": [("frames",)],
     "observed": [("frames",)],
     "score_scale": [(4,)],
-    **{name: [(), (1,)] for name in ("fps", "detector", "size", "dtype", "drift", "exposure")},
+    **{name: [(), (1,)] for name in ("fps", "detector", "size", "dtype", "edits", "exposure")},
 }
 
 

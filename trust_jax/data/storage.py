@@ -21,6 +21,15 @@ def check_version(source: object, version: object, supported: int) -> None:
         )
 
 
+def check_writable(folder: Path) -> None:
+    """Refuses, without creating it, a folder that could not be written in."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, so results cannot be written in it.")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"{existing} is not writable.")
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
     """Reads a small JSON file that must hold one object, with no key given twice."""
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import filelock
 import numpy as np
 
+from trust_jax.data.storage import check_writable
 from trust_jax.errors import InputError
 from trust_jax.pipeline import results
 from trust_jax.pipeline.state import load_state, save_state
@@ -29,11 +29,7 @@ class Destination:
 
     def check(self, run: Mapping[str, Any]) -> None:
         """Refuses a run that would destroy or mix up results. `run` may be only partly known."""
-        existing = next(path for path in (self.folder, *self.folder.parents) if path.exists())
-        if not existing.is_dir():
-            raise InputError(f"{existing} is a file, so results cannot be written in it.")
-        if not os.access(existing, os.W_OK):
-            raise InputError(f"{existing} is not writable.")
+        check_writable(self.folder)
         held = [self.folder / name for name in results.FILES if (self.folder / name).exists()]
         if any(path.samefile(run["input"]) for path in held):
             raise InputError(f"{run['input']} would be overwritten by its own results.")

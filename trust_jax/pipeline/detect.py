@@ -101,7 +101,7 @@ def _run(
         return results.read_run(folder)["frames"]
 
     start, state = destination.restore(state)
-    steps = progress(source.steps(adapter, state, start), source.num_frames, run["input"], start)
+    steps = progress(source.steps(adapter, state, start), source.num_frames, folder.name, start)
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.closing(steps))
         first = list(itertools.islice(steps, 1))  # Nothing is touched until a frame has worked.

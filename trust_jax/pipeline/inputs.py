@@ -1,15 +1,19 @@
 """Tells inputs apart: by kind, by name and by content."""
 
 import hashlib
+import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from trust_jax.data.images import IMAGE_SUFFIXES, list_files
+from trust_jax.data.video import DEFAULT_FPS
 from trust_jax.errors import InputError
 
 _SAMPLES, _SAMPLE_BYTES = 64, 2**16
+
+logger = logging.getLogger(__name__)
 
 
 def name_inputs(paths: Sequence[Path]) -> dict[str, Path]:
@@ -17,12 +21,19 @@ def name_inputs(paths: Sequence[Path]) -> dict[str, Path]:
     full = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 (links keep their names)
     root = os.path.commonpath([path.parent for path in full])
     relative = [path.relative_to(root) for path in full]
-    stems = Counter(path.with_suffix("") for path in relative)
-    names = [path if stems[path.with_suffix("")] > 1 else path.with_suffix("") for path in relative]
+    stems = [r if p.is_dir() else r.with_suffix("") for p, r in zip(paths, relative, strict=True)]
+    uses = Counter(stems)
+    names = [r if uses[stem] > 1 else stem for r, stem in zip(relative, stems, strict=True)]
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"{count} inputs would both be written as {name}. Give each once.")
     return {name.as_posix(): path for name, path in zip(names, paths, strict=True)}
+
+
+def note_missing_times(path: Path, fps: float | None) -> None:
+    """Warns that a folder's frame rate is a guess: motion and lifetimes are in seconds."""
+    if fps is None and path.is_dir():
+        logger.warning("%s has no frame rate; assuming %g. Set it with --fps.", path, DEFAULT_FPS)
 
 
 def fingerprint(path: Path) -> str:

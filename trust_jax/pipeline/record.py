@@ -1,5 +1,7 @@
 """Records a detector's outputs: one stream to a file, or many to a folder on many devices."""
 
+import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
@@ -12,16 +14,19 @@ from jax.experimental import multihost_utils
 
 from trust_jax.data.recording import Origin, load_recording
 from trust_jax.data.recording_writer import write_recording
+from trust_jax.data.video import Video
 from trust_jax.errors import InputError
 from trust_jax.pipeline.prefetch import prefetch
 from trust_jax.pipeline.progress import progress
 from trust_jax.pipeline.streaming import run_detector
-from trust_jax.types import DetectorSpec, Image
+from trust_jax.types import DetectorSpec, FrameOutputs, Image
 
 if TYPE_CHECKING:
     from trust_jax.models.detector import Detector
 
-Stream = Iterable[tuple[float, Image]]
+Stream = Video | Iterable[tuple[float, Image]]
+
+logger = logging.getLogger(__name__)
 
 
 def record(
@@ -29,12 +34,27 @@ def record(
     frames: Stream,
     path: Path,
     origin: Origin,
+    *,
     device: jax.Device | None = None,
+    stop: threading.Event | None = None,
 ) -> None:
-    """Records (time, image) pairs to `path`, which appears whole or not at all."""
+    """Records (time, image) pairs to `path`, which appears whole or not at all.
+
+    Setting `stop` from another thread abandons the recording.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    detected = prefetch(run_detector(detector, frames, device=device))
-    write_recording(path, ((time, outputs) for time, _, outputs in detected), detector.spec, origin)
+    pictures, total = (
+        (frames.frames, frames.num_frames) if isinstance(frames, Video) else (frames, None)
+    )
+
+    def outputs() -> Iterator[tuple[float, FrameOutputs]]:
+        for time, _, detected in prefetch(run_detector(detector, pictures, device=device)):
+            if stop and stop.is_set():
+                raise CancelledError
+            yield time, detected
+
+    with contextlib.closing(progress(outputs(), total, path.name)) as counted:
+        write_recording(path, counted, detector.spec, origin)
 
 
 def record_many(
@@ -66,28 +86,26 @@ def record_many(
     waiting = [
         name for name in share if overwrite or not _is_finished(paths[name], detector.spec, origin)
     ]
+    if skipped := len(share) - len(waiting):
+        logger.warning(
+            "Skipping %d that %s already holds; --overwrite redoes them.", skipped, folder
+        )
     stop = threading.Event()
     idle: SimpleQueue[jax.Device] = SimpleQueue()
     for device in jax.local_devices():
         idle.put(device)
 
-    def frames_of(name: str) -> Iterator[tuple[float, Image]]:
-        for frame in progress(streams[name](), None, name):
-            if stop.is_set():
-                raise CancelledError
-            yield frame
-
     def work(name: str) -> None:
         device = idle.get()
         try:
-            record(detector, frames_of(name), paths[name], origin, device)
+            record(detector, streams[name](), paths[name], origin, device=device, stop=stop)
         finally:
             idle.put(device)
 
     pool = ThreadPoolExecutor(jax.local_device_count())
     try:
         jobs = as_completed([pool.submit(work, name) for name in waiting])
-        for job in progress(jobs, len(share), str(folder), len(share) - len(waiting), "video"):
+        for job in progress(jobs, len(share), str(folder), skipped, "video"):
             job.result()
     finally:
         stop.set()

@@ -10,6 +10,7 @@ import jax
 
 from trust_jax.data.recording import load_recording
 from trust_jax.data.video import open_video
+from trust_jax.pipeline.inputs import note_missing_times
 from trust_jax.pipeline.options import Options
 from trust_jax.pipeline.prefetch import prefetch
 from trust_jax.pipeline.replay import replay
@@ -57,6 +58,7 @@ class PictureSource:
 
     def steps(self, adapter: Adapter, state: Any, start: int) -> Iterator[Step]:
         """Yields from frame `start` on. Decoding, the network and the consumer all overlap."""
+        note_missing_times(self._path, self._options.fps)
         detected = run_detector(
             self._detector(), self.frames(), every=self._options.detect_every, start=start
         )

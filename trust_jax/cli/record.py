@@ -1,0 +1,40 @@
+"""Usage: trust-jax record INPUT... --out=FILE.npz --classes=a,b [FLAGS]
+
+Runs a detector once and saves its outputs, so that `detect` can replay any method without it.
+INPUT is a video, a folder of frames or an image. Several of those, a folder of them or a SHIFT
+folder go to a folder --out, one recording each, on every device. Run it again to carry on.
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from trust_jax.cli import shared_flags
+
+FLAGS = flags.FLAGS
+
+
+def define_flags() -> None:
+    flags.DEFINE_string("out", None, "An .npz file, or a folder for one recording per video.")
+    shared_flags.define_detector_flags()
+    shared_flags.define_frame_flags()
+    flags.DEFINE_string("drift", None, "Add synthetic fog, night, rain, noise or blur.")
+    flags.DEFINE_string("drift_profile", "ramp", "How the drift moves: ramp or out_and_back.")
+    flags.DEFINE_bool("overwrite", False, "Replace recordings that exist.")
+    shared_flags.define_host_flags()
+
+
+def main(arguments: list[str]) -> None:
+    shared_flags.require_paths(arguments)
+    shared_flags.join_hosts()
+
+    from trust_jax.pipeline.record_inputs import Edits, record_inputs
+
+    paths = record_inputs(
+        [Path(argument) for argument in arguments],
+        Path(FLAGS.out).expanduser(),
+        shared_flags.detector_choice(),
+        Edits(FLAGS.fps, FLAGS.max_frames, FLAGS.drift, FLAGS.drift_profile),
+        FLAGS.overwrite,
+    )
+    print(*paths, sep="\n")
