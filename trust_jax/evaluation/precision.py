@@ -76,7 +76,8 @@ class Scorer:
         self._dataset_type, self._evaluation_type = EVALUATORS[evaluator]
         labels = alignment.labels
         self._classes = np.flatnonzero(alignment.requested).tolist()
-        self._truth = self._dataset(labels, iscrowd=labels.role != Role.OBJECT)
+        self.class_names = [labels.class_names[label] for label in self._classes]
+        self._truth = self._dataset(labels)
 
     def precision(self, predictions: Predictions) -> Precision:
         """Returns this video's average precision. This is the quick path, for sweeps."""
@@ -84,11 +85,10 @@ class Scorer:
         with _quiet():
             evaluation.accumulate()
         curves = evaluation.eval["precision"][..., 0, 0]  # thresholds, recalls, classes
-        names = self.alignment.labels.class_names
         return _summarise(
             {
-                names[label]: curve.mean(axis=1)
-                for label, curve in zip(self._classes, np.moveaxis(curves, 2, 0), strict=True)
+                name: curve.mean(axis=1)
+                for name, curve in zip(self.class_names, np.moveaxis(curves, 2, 0), strict=True)
                 if curve.min() >= 0  # -1 marks a class without objects.
             }
         )
@@ -120,7 +120,8 @@ class Scorer:
             evaluation.evaluate()
         return evaluation
 
-    def _dataset(self, labels: Labels, iscrowd: Bool[np.ndarray, " boxes"]) -> Any:
+    def _dataset(self, labels: Labels) -> Any:
+        iscrowd = labels.role != Role.OBJECT
         columns = labels.frame, labels.label, xywh(labels.box), iscrowd.astype(int)
         rows = zip(*(column.tolist() for column in columns), strict=True)
         dataset = self._dataset_type()

@@ -39,6 +39,11 @@ def read_label_set(path: str | os.PathLike[str]) -> dict[str, Labels]:
     return videos
 
 
+def own_name(path: Path) -> str:
+    """Returns the video that a file is about: its stem, or its folder if the stem says nothing."""
+    return mot.sequence_folder(path).name if path.stem in ("gt", "det", "labels") else path.stem
+
+
 def _read_file(path: Path) -> dict[str, Labels]:
     content = text.read_text(path)
     if text.is_json(content):
@@ -47,8 +52,7 @@ def _read_file(path: Path) -> dict[str, Labels]:
         rows = text.parse_frame_table(content, path, mot.MIN_COLUMNS)
         is_kitti = rows and len(rows[0].fields) in kitti.COLUMNS
         videos = {"": kitti.read_kitti(rows) if is_kitti else mot.read_mot(rows, path)}
-    own_name = mot.sequence_folder(path).name if path.stem in ("gt", "labels") else path.stem
-    return {name or own_name: labels for name, labels in videos.items()}
+    return {name or own_name(path): labels for name, labels in videos.items()}
 
 
 def _read_json(document: Any, path: Path) -> dict[str, Labels]:

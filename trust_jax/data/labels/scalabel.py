@@ -18,6 +18,7 @@ _TAGS = {
     "weather": "weather",
     "weather_coarse": "weather",
     "shift_type": "shift_type",
+    "shift_length": "shift_length",
 }
 
 

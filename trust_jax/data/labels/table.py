@@ -53,8 +53,8 @@ class Labels:
     Attributes:
         class_names: The classes that were labelled. No others can be scored.
         frames: The frames that were labelled, ascending, including those found empty.
-        tags: Text about each of `frames`: "file", "timeofday", "weather" and "shift_type",
-            where the format has them.
+        tags: Text about each of `frames`: "file", "timeofday", "weather", "shift_type" and
+            "shift_length", where the format has them.
         frame: Each box's frame.
         box: x0, y0, x1, y1 in pixels.
         label: Indices into `class_names`.
@@ -89,7 +89,7 @@ class Labels:
         track_index: dict[Hashable, int] = {}
         integers, boxes = [], []
         for place, frame, name, box, track, role in sorted(annotations, key=lambda a: a.frame):
-            check_box(place, frame, box)
+            _check_box(place, frame, box)
             track_id = -1 if track is None else track_index.setdefault(track, len(track_index))
             for label in class_index.values() if name is None else [class_index[name]]:
                 integers.append((frame, label, track_id, role))
@@ -113,24 +113,42 @@ class Labels:
 
     def select(self, chosen: Bool[np.ndarray, " frames"]) -> Self:
         """Returns the labels of the chosen ones among `frames`."""
-        rows = np.isin(self.frame, self.frames[chosen])
-        return type(self)(
-            self.class_names,
-            self.frames[chosen],
-            {key: values[chosen] for key, values in self.tags.items()},
-            *(
-                column[rows]
-                for column in (self.frame, self.box, self.label, self.track_id, self.role)
-            ),
+        return self._take(chosen, np.isin(self.frame, self.frames[chosen]))
+
+    def tagged(self, tags: Mapping[str, str]) -> Self:
+        """Returns the labels with `tags` set on every frame."""
+        columns = {key: np.full(len(self.frames), value) for key, value in tags.items()}
+        return dataclasses.replace(self, tags={**self.tags, **columns})
+
+    def starting_at(self, first_frame: int) -> Self:
+        """Returns the labels of a video that begins at their frame `first_frame`."""
+        return self._renumbered(self.frames - first_frame)
+
+    def matching_files(self, file_names: Sequence[str]) -> Self:
+        """Returns the labels of a video made of these pictures, if they name any of them."""
+        position = {name: frame for frame, name in enumerate(file_names)}
+        numbers = np.array([position.get(name, -1) for name in self.tags.get("file", ())], int)
+        return self._renumbered(numbers) if (numbers >= 0).any() else self
+
+    def _renumbered(self, numbers: Int[np.ndarray, " frames"]) -> Self:
+        """Gives each of `frames` a new number, and leaves out those that become negative."""
+        frame = numbers[np.searchsorted(self.frames, self.frame)]
+        return dataclasses.replace(self, frames=numbers, frame=frame)._take(
+            _ascending(numbers), _ascending(frame)
         )
 
-    def renumber(self, numbers: Int[np.ndarray, " frames"]) -> Self:
-        """Returns the labels with `frames` given new, ascending numbers; negative ones go."""
-        frame = numbers[np.searchsorted(self.frames, self.frame)]
-        return dataclasses.replace(self, frames=numbers, frame=frame).select(numbers >= 0)
+    def _take(self, frames: np.ndarray, rows: np.ndarray) -> Self:
+        tags = {key: values[frames] for key, values in self.tags.items()}
+        columns = self.frame, self.box, self.label, self.track_id, self.role
+        return type(self)(self.class_names, self.frames[frames], tags, *(c[rows] for c in columns))
 
 
-def check_box(place: str, frame: int, box: Sequence[float]) -> None:
+def _ascending(numbers: Int[np.ndarray, " n"]) -> Int[np.ndarray, " kept"]:
+    order = np.argsort(numbers, kind="stable")
+    return order[numbers[order] >= 0]
+
+
+def _check_box(place: str, frame: int, box: Sequence[float]) -> None:
     """Refuses a frame number out of range, and corners that are not finite or not in order."""
     if not 0 <= frame < MAX_FRAMES:
         raise InputError(f"{place}: the frame number is before the first or over {MAX_FRAMES:,}.")

@@ -1,0 +1,146 @@
+"""Pools per-video results into the figures of metrics.json, and lays them out as tables."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tabulate import tabulate
+
+from trust_jax.data.labels.table import Labels, Role
+from trust_jax.evaluation import conditions
+from trust_jax.evaluation.bootstrap import Interval, paired_interval
+from trust_jax.evaluation.precision import MAX_DETECTIONS, Matches, pooled_precision
+from trust_jax.evaluation.tracking import TrackCounts, pooled_tracking
+
+TITLES = {
+    "map50": "mAP@0.5",
+    "map": "mAP@[.5:.95]",
+    "hota": "HOTA",
+    "idf1": "IDF1",
+    "id_switches": "ID switches",
+}
+
+_BREAKDOWNS = {
+    "per_condition": conditions.conditions,
+    "per_shift_type": conditions.shift_types,
+    "per_window": conditions.shift_windows,
+    "shift_challenge": conditions.challenge_windows,
+}
+
+
+class VideoResult(NamedTuple):
+    """How a method fared on one video.
+
+    Attributes:
+        name: The video's.
+        clip: Shared by drifted copies of a clip.
+        labels: Of the frames that were scored.
+        matches: For each requested class.
+        tracks: None when tracking was not scored.
+    """
+
+    name: str
+    clip: str
+    labels: Labels
+    matches: Mapping[str, Matches]
+    tracks: TrackCounts | None = None
+
+
+def summarise(videos: Sequence[VideoResult]) -> dict[str, Any]:
+    """Returns figures in percent, pooled over the frames of all `videos`. NaN means undefined."""
+    report = {
+        **_figures(videos),
+        "frames": sum(len(video.labels.frames) for video in videos),
+        "max_detections": MAX_DETECTIONS,
+        "not_requested": sorted({name for video in videos for name in _not_requested(video)}),
+        "per_video": {video.name: _figures([video]) for video in videos},
+        **{key: _by_group(videos, groups) for key, groups in _BREAKDOWNS.items()},
+    }
+    if {"source", "target"} <= (challenge := report["shift_challenge"]).keys():
+        drop = {
+            key: challenge["source"][key] - challenge["target"][key] for key in ("map50", "map")
+        }
+        challenge["drop"] = drop
+        challenge["overall"] = {key: challenge["all"][key] - 2 * drop[key] for key in drop}
+    return report
+
+
+def gains(
+    report: Mapping[str, Any], baseline: Mapping[str, Any], clips: Mapping[str, str]
+) -> dict[str, Interval]:
+    """Returns, for each metric, the mean gain per video. `clips` gives each video's clip."""
+    ours, theirs = report["per_video"], baseline["per_video"]
+    return {
+        metric: paired_interval(
+            [ours[name][metric] - theirs[name][metric] for name in clips], list(clips.values())
+        )
+        for metric in TITLES
+    }
+
+
+def format_report(report: Mapping[str, Any]) -> str:
+    """Returns a Markdown table for the classes, and one for each breakdown that says more."""
+    sections = {
+        "Class": {**report["per_class"], "all classes": report},
+        "Video": report["per_video"] if len(report["per_video"]) > 1 else {},
+        "Condition": report["per_condition"],
+        "Shift type": report["per_shift_type"],
+        "Window": report["per_window"],
+        "SHIFT challenge": report["shift_challenge"],
+    }
+    tables = []
+    for title, rows in sections.items():
+        if metrics := [key for key in TITLES if any(key in row for row in rows.values())]:
+            cells = [[name, *(row[key] for key in metrics)] for name, row in rows.items()]
+            tables.append(markdown([title, *(TITLES[key] for key in metrics)], cells))
+    return "\n\n".join(tables)
+
+
+def markdown(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Returns a table with two decimals for floats and a dash for NaN."""
+
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return "-" if np.isnan(value) else f"{value:.2f}"
+        return " ".join(str(value).split()).replace("|", r"\|").replace("<", "&lt;")
+
+    alignment = ["left", *["right"] * (len(headers) - 1)]
+    cells = [[cell(value) for value in row] for row in rows]
+    titles = [cell(header) for header in headers]
+    return tabulate(cells, titles, "pipe", disable_numparse=True, colalign=alignment)
+
+
+def _figures(videos: Sequence[VideoResult]) -> dict[str, Any]:
+    precision = pooled_precision([video.matches for video in videos])
+    counts = [video.tracks for video in videos if video.tracks is not None]
+    tracking = pooled_tracking(counts if len(counts) == len(videos) else [])
+    untracked = (np.nan,) * 3
+    overall = *precision[:2], *(tracking[:3] if tracking.per_class else untracked)
+    per_class = {
+        name: dict(zip(TITLES, (*figures, *tracking.per_class.get(name, untracked)), strict=True))
+        for name, figures in precision.per_class.items()
+    }
+    return {**dict(zip(TITLES, overall, strict=True)), "per_class": per_class}
+
+
+def _by_group(
+    videos: Sequence[VideoResult], groups_of: Callable[[Labels], conditions.Groups]
+) -> dict[str, dict[str, float]]:
+    members = collections.defaultdict(list)
+    for video in videos:
+        for group, frames in groups_of(video.labels).items():
+            members[group].append((video.matches, frames))
+    figures = {}
+    for group, parts in members.items():
+        precision = pooled_precision(
+            [{name: m.within(frames) for name, m in matches.items()} for matches, frames in parts]
+        )
+        figures[group] = {"map50": precision.map50, "map": precision.map, "videos": len(parts)}
+    return figures
+
+
+def _not_requested(video: VideoResult) -> set[str]:
+    labels = video.labels
+    present = np.unique(labels.label[labels.role == Role.OBJECT])
+    return {labels.class_names[label] for label in present} - video.matches.keys()
