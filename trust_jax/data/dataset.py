@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from trust_jax.data.detection_files import read_detection_file
 from trust_jax.data.images import list_files
 from trust_jax.data.labels.files import own_name, read_label_set
 from trust_jax.data.labels.table import Labels
@@ -35,20 +34,22 @@ class LabelledRecording(NamedTuple):
     path: Path
 
     def load(self) -> Recording:
-        is_recording = self.path.suffix.lower() == ".npz"
-        return load_recording(self.path) if is_recording else read_detection_file(self.path)
+        return load_recording(self.path)
 
 
 def labelled_recordings(
-    recordings: Sequence[str | os.PathLike[str]], labels: str | os.PathLike[str]
+    recordings: Sequence[str | os.PathLike[str]],
+    labels: str | os.PathLike[str],
+    first_frame: int | None = None,
 ) -> list[LabelledRecording]:
     """Finds the labels of each recording.
 
     Args:
         recordings: Files, or folders that hold NAME.npz or NAME/det/det.txt.
         labels: Anything that `read_label_set` takes.
+        first_frame: Likewise.
     """
-    label_set = read_label_set(labels)
+    label_set = read_label_set(labels, first_frame)
     videos: dict[str, LabelledRecording] = {}
     for path in (file for given in recordings for file in _recording_files(Path(given))):
         if (name := own_name(path)) in videos:
@@ -64,8 +65,12 @@ def labels_for(name: str, label_set: Mapping[str, Labels]) -> tuple[str, Labels]
     clip, _, condition = name.rpartition(".")
     if clip not in label_set:
         raise unknown_name("labelled video", name, label_set)
-    tags = _CONDITION_TAGS.get(condition, {"timeofday": "daytime", "weather": condition})
-    return clip, label_set[clip].tagged(tags)
+    return clip, label_set[clip].tagged(condition_tags(condition))
+
+
+def condition_tags(condition: str) -> dict[str, str]:
+    """Describes a kind of synthetic drift in SHIFT's words, where it has them."""
+    return _CONDITION_TAGS.get(condition, {"timeofday": "daytime", "weather": condition})
 
 
 def _recording_files(path: Path) -> list[Path]:

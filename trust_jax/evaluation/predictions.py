@@ -76,7 +76,10 @@ class Alignment:
         """Matches classes by name, whatever their case, after `class_map` renames the run's."""
         self.labels = labels.select(labels.frames < num_frames)
         if not len(self.labels.frames):
-            raise InputError(f"None of the {num_frames} frames that ran is labelled.")
+            raise InputError(
+                f"None of the {num_frames} frames that ran is labelled. If the labels "
+                "number the video's first frame otherwise than 0, pass --first_frame."
+            )
         self._label_of = _match_classes(class_names, labels.class_names, class_map or {})
         self.requested = np.isin(np.arange(len(labels.class_names)), self._label_of)
         if not self.requested.any():
@@ -90,18 +93,6 @@ class Alignment:
         label = self._label_of[predictions.label]
         renamed = dataclasses.replace(predictions, class_names=self.labels.class_names, label=label)
         return renamed.select((label >= 0) & np.isin(predictions.frame, self.labels.frames))
-
-
-def parse_class_map(pairs: Sequence[str]) -> dict[str, str]:
-    """Turns ["person:pedestrian"] into {"person": "pedestrian"}."""
-    class_map: dict[str, str] = {}
-    for pair in pairs:
-        names = [name.strip() for name in pair.split(":")]
-        if len(names) != 2 or not all(names):
-            raise InputError(f"--class_map takes pairs such as person:pedestrian, not {pair!r}.")
-        if class_map.setdefault(*names) != names[1]:
-            raise InputError(f"--class_map gives {names[0]!r} two names.")
-    return class_map
 
 
 def xywh(corners: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, "boxes 4"]:

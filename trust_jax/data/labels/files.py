@@ -20,12 +20,16 @@ def read_labels(path: str | os.PathLike[str], video: str | None = None) -> Label
     return videos[min(videos) if video is None else video]
 
 
-def read_label_set(path: str | os.PathLike[str]) -> dict[str, Labels]:
+def read_label_set(
+    path: str | os.PathLike[str], first_frame: int | None = None
+) -> dict[str, Labels]:
     """Returns the labels of every video, by name.
 
     Args:
         path: A COCO, Scalabel (SHIFT, BDD100K), MOTChallenge or KITTI tracking file. Or a folder
             with a file for each video: NAME.json, NAME.txt, NAME/labels.json or NAME/gt/gt.txt.
+        first_frame: The labelled frame with which each video begins, counted from 0 in text
+            formats and as written in JSON. By default it is 0, unless that is in doubt.
     """
     path = Path(path)
     if not path.is_dir():
@@ -36,7 +40,16 @@ def read_label_set(path: str | os.PathLike[str]) -> dict[str, Labels]:
         videos = {name: labels for file in files for name, labels in _read_file(file).items()}
     if not any(len(labels.frames) for labels in videos.values()):
         raise InputError(f"{path} labels no frames.")
-    return videos
+    if first_frame is None and all(map(_counts_from_one, videos.values())):
+        raise InputError(
+            f"{path} numbers its frames from 1. Pass --first_frame=1 if that is the video's first "
+            "frame, or --first_frame=0 if the first is unlabelled."
+        )
+    return {name: labels.starting_at(first_frame or 0) for name, labels in videos.items()}
+
+
+def _counts_from_one(labels: Labels) -> bool:
+    return labels.frames[:2].tolist() in ([1], [1, 2])
 
 
 def own_name(path: Path) -> str:

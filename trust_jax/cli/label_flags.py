@@ -1,0 +1,32 @@
+"""Flags of the commands that read labels."""
+
+from absl import flags
+
+FLAGS = flags.FLAGS
+
+
+def define_label_flags() -> None:
+    flags.DEFINE_string(
+        "labels", None, "A COCO, SHIFT, BDD100K, MOTChallenge or KITTI file, or a folder of them."
+    )
+    flags.DEFINE_list(
+        "class_map", [], "The labels' names for requested classes, as in person:pedestrian."
+    )
+    flags.DEFINE_integer("first_frame", None, "The labels' number for a video's first frame.")
+
+
+def require_labels() -> None:
+    if not FLAGS.labels:
+        raise flags.Error("Say where the labels are with --labels. See --help.")
+
+
+def class_map() -> dict[str, str]:
+    """Returns --class_map as {requested: labelled}."""
+    renames: dict[str, str] = {}
+    for pair in filter(None, FLAGS.class_map):
+        names = [name.strip() for name in pair.split(":")]
+        if len(names) != 2 or not all(names):
+            raise flags.Error(f"--class_map takes pairs such as person:pedestrian, not {pair!r}.")
+        if renames.setdefault(*names) != names[1]:
+            raise flags.Error(f"--class_map gives {names[0]!r} two names.")
+    return renames

@@ -1,0 +1,177 @@
+"""The `tune` job: optuna proposes settings, which are replayed in batches under `vmap`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, FloatDistribution
+
+from trust_jax.data.dataset import LabelledRecording
+from trust_jax.data.storage import check_writable
+from trust_jax.detection.methods import DEFAULT_METHOD, make_adapter
+from trust_jax.detection.settings import search_space, settings_of
+from trust_jax.errors import InputError, unknown_name
+from trust_jax.evaluation.benchmark import METRICS, Benchmark
+from trust_jax.evaluation.bootstrap import Interval, paired_interval
+from trust_jax.evaluation.report import TITLES, markdown, write_json
+from trust_jax.pipeline import settings_file
+from trust_jax.pipeline.progress import progress
+
+_BATCH = 8
+_MOVES_PER_TRIAL = 4
+_LOG_SCALE_RATIO = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The flags of `trust-jax tune`, which docs/evaluation.md describes."""
+
+    method: str = DEFAULT_METHOD
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    search: Sequence[str] = ()
+    trials: int = 64
+    metric: str = "map50"
+    held_out: Sequence[str] = ()
+    class_map: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    seed: int = 0
+
+
+class Comparison(NamedTuple):
+    """The starting settings against the best found, as means over some videos."""
+
+    videos: list[str]
+    before: float
+    after: float
+    gain: Interval
+
+
+class Tuned(NamedTuple):
+    """The outcome of a search.
+
+    Attributes:
+        settings: For `make_adapter`: the best found, or the starting ones if those do better on
+            the held-out videos.
+        searched: On the videos that chose the settings, which flatters them.
+        held_out: On videos that the search never saw.
+    """
+
+    settings: dict[str, Any]
+    searched: Comparison
+    held_out: Comparison
+
+
+def tune(videos: Sequence[LabelledRecording], options: Options) -> Tuned:
+    """Searches for the settings with the best mean metric over videos."""
+    make_adapter(options.method, **options.settings)  # Refuses bad settings before any work.
+    searched, held_out = (Benchmark(part, options.class_map) for part in split(videos, options))
+    changes, before, after = _search(searched, options)
+    best = {**options.settings, **changes}
+    checked = _compare(held_out, *_scores(held_out, [{}, changes], options))
+    kept = best if checked.gain.mean >= 0 else dict(options.settings)
+    return Tuned(kept, _compare(searched, before, after), checked)
+
+
+def tune_to_file(
+    videos: Sequence[LabelledRecording], options: Options, path: Path, overwrite: bool
+) -> Tuned:
+    """Tunes, and writes the settings as `detect --settings` reads them."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give --out a file name, such as settings.json.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Use --overwrite to replace it, or another --out.")
+    check_writable(path.parent)
+    tuned = tune(videos, options)
+    if jax.process_index() == 0:
+        header = {"version": settings_file.VERSION, "method": options.method}
+        write_json(path, {**header, "settings": tuned.settings})
+    return tuned
+
+
+def format_tuned(tuned: Tuned, options: Options) -> str:
+    """Returns the gains as a Markdown table, and what was concluded from them."""
+    rows = [
+        [name, len(part.videos), part.before, part.after, str(part.gain)]
+        for name, part in {"searched": tuned.searched, "held out": tuned.held_out}.items()
+    ]
+    table = markdown([TITLES[options.metric], "Videos", "Start", "Tuned", "Gain [95%]"], rows)
+    lines = [table, "", f"Held out: {', '.join(tuned.held_out.videos)}."]
+    if tuned.settings == options.settings:
+        lines.append("Nothing found beats the starting settings there, so they are kept.")
+    return "\n".join(lines)
+
+
+def split(
+    videos: Sequence[LabelledRecording], options: Options
+) -> tuple[list[LabelledRecording], list[LabelledRecording]]:
+    """Holds out the named clips, or else a third of them. A clip's drifted copies go with it."""
+    clips = sorted({video.clip for video in videos})
+    for name in set(options.held_out) - set(clips):
+        raise unknown_name("clip", name, clips)
+    shuffled = np.random.default_rng(options.seed).permutation(clips).tolist()
+    held_out = set(options.held_out or shuffled[: max(round(len(clips) / 3), 1)])
+    if len(held_out) == len(clips):
+        raise InputError("Tuning needs a clip to search on and another to hold out.")
+    return (
+        [video for video in videos if video.clip not in held_out],
+        [video for video in videos if video.clip in held_out],
+    )
+
+
+def _search(
+    benchmark: Benchmark, options: Options
+) -> tuple[dict[str, float], np.ndarray, np.ndarray]:
+    """Returns the best changes found, and each video's score before and after them."""
+    state = make_adapter(options.method, **options.settings).init(benchmark.specs[0])
+    ranges = search_space(state)
+    for name in set(options.search) - ranges.keys():
+        raise unknown_name(f"searchable setting of {options.method}", name, ranges)
+    start = {name: settings_of(state)[name] for name in options.search or ranges}
+    space = {name: _distribution(*ranges[name], value) for name, value in start.items()}
+
+    rng = np.random.default_rng(options.seed)
+    sampler = optuna.samplers.TPESampler(seed=options.seed, n_startup_trials=_BATCH)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    study.enqueue_trial(start)
+    size = min(_BATCH, options.trials)
+    rounds = range(0, options.trials, size)
+    history: list[tuple[dict[str, float], np.ndarray]] = []
+    for first in progress(rounds, len(rounds), "Searching", unit="batch"):
+        # Nearly every point drawn at random from dozens of ranges is worse than the start. So a
+        # trial keeps most of the best settings so far, and leaves a few to the sampler.
+        best = study.best_params if first else start
+        for _ in range(size if first else size - 1):
+            kept = rng.permutation(list(best))[rng.integers(_MOVES_PER_TRIAL) + 1 :]
+            study.enqueue_trial({name: best[name] for name in kept.tolist()})
+        trials = [study.ask(space) for _ in range(size)]
+        changes = [{k: v for k, v in trial.params.items() if v != start[k]} for trial in trials]
+        scores = _scores(benchmark, changes, options)
+        for trial, per_video in zip(trials, scores, strict=True):
+            study.tell(trial, float(np.nanmean(per_video)))
+        history += zip(changes, scores, strict=True)
+    # The earliest of equals, so that a change which earns nothing is not kept.
+    best_changes, after = max(history, key=lambda entry: np.nanmean(entry[1]))
+    return best_changes, history[0][1], after
+
+
+def _distribution(low: float, high: float, start: float) -> BaseDistribution:
+    low, high = min(low, start), max(high, start)
+    return FloatDistribution(low, high, log=0 < _LOG_SCALE_RATIO * low <= high)
+
+
+def _scores(benchmark: Benchmark, changes: list[dict[str, float]], options: Options) -> np.ndarray:
+    adapters = [make_adapter(options.method, **{**options.settings, **c}) for c in changes]
+    scores = benchmark.sweep(adapters)[..., METRICS.index(options.metric)]
+    if np.isnan(scores).all():
+        names = ", ".join(video.name for video in benchmark.videos)
+        raise InputError(f"No requested class has a labelled object in {names}.")
+    return scores
+
+
+def _compare(benchmark: Benchmark, before: np.ndarray, after: np.ndarray) -> Comparison:
+    gain = paired_interval(after - before, [video.clip for video in benchmark.videos])
+    names = [video.name for video in benchmark.videos]
+    return Comparison(names, float(np.nanmean(before)), float(np.nanmean(after)), gain)
