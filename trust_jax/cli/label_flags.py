@@ -9,10 +9,14 @@ def define_label_flags() -> None:
     flags.DEFINE_string(
         "labels", None, "A COCO, SHIFT, BDD100K, MOTChallenge or KITTI file, or a folder of them."
     )
+    define_class_map_flag()
+    flags.DEFINE_integer("first_frame", None, "The labels' number for a video's first frame.")
+
+
+def define_class_map_flag() -> None:
     flags.DEFINE_list(
         "class_map", [], "The labels' names for requested classes, as in person:pedestrian."
     )
-    flags.DEFINE_integer("first_frame", None, "The labels' number for a video's first frame.")
 
 
 def require_labels() -> None:

@@ -17,6 +17,7 @@ COMMANDS = {
     "detect": "Detect, adapt and track objects in videos, frames or recordings.",
     "record": "Run a detector once and save its outputs for replay.",
     "evaluate": "Score the results of detect against labels.",
+    "tune": "Search a method's settings on labelled recordings.",
 }
 """Each is a module of this package, with `define_flags()` and `main(arguments)`."""
 
@@ -61,6 +62,8 @@ def _dispatch(argv: list[str]) -> None:
         return
     arguments = flags.FLAGS(argv)[1:]
     logging.basicConfig(format="%(levelname)s: %(message)s", handlers=[_AboveProgressBar()])
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     use_compilation_cache()
     command.main(arguments)
 

@@ -108,7 +108,9 @@ def _open_container(file: str | IO[bytes], name: str, fps: float | None) -> Vide
         raise InputError(f"{name} holds no video.")
     stream = streams[0]
     check_frame_size(name, stream.width, stream.height)
-    own_fps = float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
+    # A bare stream has no timestamps to take a mean of, but its header may state the rate.
+    mean_rate = None if stream.start_time is None else stream.average_rate
+    own_fps = float(mean_rate or stream.guessed_rate or DEFAULT_FPS)
     if stream.duration and stream.time_base:
         duration = float(stream.duration * stream.time_base)
     else:
@@ -125,39 +127,47 @@ def _decode(
     """Yields the frames that can be decoded, and reports those that cannot."""
     count, first_damage, damaged, start, end = 0, None, False, math.inf, -math.inf
     with container:
-        for packet in _packets(container, stream):
-            if damaged and not packet.size:
-                break  # Frames that the decoder still holds lie beyond the cut.
-            try:
-                frames = [] if packet.is_corrupt else packet.decode()
-                damaged = packet.is_corrupt
-            except av.FFmpegError:
-                frames, damaged = [], True
+        for frames in _decode_packets(container, stream):
+            damaged = frames is None
             if damaged and first_damage is None:
                 first_damage = count
-            for frame in frames:
-                assert isinstance(frame, av.VideoFrame)
-                if frame.pts is not None and frame.time_base:
+            for frame in frames or ():
+                frame.time_base = stream.time_base
+                if container.format.name == "avi":  # It stores decoding times only.
+                    frame.pts = frame.dts
+                if frame.pts is None or not frame.time_base:
+                    end += 1 / fps
+                else:
                     shown_for = max(float(frame.duration * frame.time_base), 1 / fps)
                     start, end = min(start, frame.time), max(end, frame.time + shown_for)
                 count += 1
                 yield frame
     if count and (damaged or 0 < end - start < duration - _END_TOLERANCE):
-        message = "%s is truncated or damaged: it stopped after %d frames, at %.2f s of %.2f s."
-        logger.warning(message, name, count, max(end - start, 0), duration)
+        message = "%s is truncated or damaged: it stopped after %d frames, at %.2f s."
+        logger.warning(message, name, count, max(end - start, 0))
     elif count and first_damage is not None:
         message = "%s is damaged from frame %d; frames that cannot be decoded are left out."
         logger.warning(message, name, first_damage)
 
 
-def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
-    """Yields the packets, ending with a corrupt one if the container breaks off."""
+def _decode_packets(
+    container: InputContainer, stream: av.VideoStream
+) -> Iterator[list[av.VideoFrame] | None]:
+    """Yields each packet's frames, or None for a packet that cannot be read."""
+    packets = (packet for packet in container.demux(stream) if packet.size)
+    frames = None
     try:
-        yield from container.demux(stream)
+        for packet, following in itertools.pairwise(itertools.chain(packets, [None])):
+            try:
+                is_cut_short = packet.is_corrupt and following is None
+                frames = None if is_cut_short else stream.decode(packet)
+            except av.FFmpegError:
+                frames = None
+            yield frames
+        if frames is not None:  # After a cut, the frames that the decoder holds lie beyond a gap.
+            yield stream.decode(None)
     except av.FFmpegError:
-        broken = av.Packet(1)
-        broken.is_corrupt = True
-        yield broken
+        yield None
 
 
 def _pictures(frames: Iterator[av.VideoFrame], fps: float) -> Iterator[tuple[float, Image]]:

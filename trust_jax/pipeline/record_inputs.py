@@ -99,7 +99,7 @@ def _search(path: Path) -> dict[str, Path] | None:
 
 def _search_each(named: dict[str, Path]) -> dict[str, Path]:
     """A folder with just one video, as in NAME/img1 or NAME/video.mp4, gives it its own name."""
-    found = {}
+    found: dict[str, Path] = {}
     for name, path in named.items():
         inside = _search(path) or {"": path}
         found |= {f"{name}/{inner}" if len(inside) > 1 else name: v for inner, v in inside.items()}

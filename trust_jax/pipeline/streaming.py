@@ -27,10 +27,12 @@ class DetectorChoice:
 
     def origin(self) -> Origin:
         """Returns what a recording or a run notes of this detector."""
-        from trust_jax.models.detector import DEFAULT_MODEL  # Late: a replay needs no flax.
+        if (name := self.model) is None:
+            from trust_jax.models.detector import DEFAULT_MODEL  # Late: a replay needs no flax.
 
-        model = self.model or DEFAULT_MODEL
-        name = str(Path(model).resolve()) if Path(model).exists() else model
+            name = DEFAULT_MODEL
+        if name and Path(name).exists():
+            name = str(Path(name).resolve())
         return Origin(name, self.size or 0, self.dtype)
 
     def load(self) -> "Detector":

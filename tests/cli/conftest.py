@@ -1,0 +1,43 @@
+import pytest
+from absl.testing import flagsaver
+
+from tests.pipeline.fakes import SquareDetector, squares, write_video
+from trust_jax.cli.main import main
+from trust_jax.pipeline.streaming import DetectorChoice
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path_factory):
+    """Runs `trust-jax` in this process, and returns its exit status and standard error."""
+    # What `main` would set. Child processes inherit it, so they share their compilations.
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "xla"))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+    def cli(*arguments):
+        with flagsaver.flagsaver():
+            status = main([str(argument) for argument in arguments])
+        return status, capsys.readouterr().err
+
+    return cli
+
+
+@pytest.fixture
+def detector(monkeypatch):
+    """A detector of squares in place of any model. `loads` counts how often one was asked for."""
+    detector = SquareDetector()
+    detector.loads = 0
+
+    def load(choice):
+        detector.loads += 1
+        return detector
+
+    monkeypatch.setattr(DetectorChoice, "load", load)
+    return detector
+
+
+@pytest.fixture
+def video(tmp_path, monkeypatch):
+    """Twelve frames of squares, in a working folder of their own."""
+    monkeypatch.chdir(tmp_path)
+    return write_video(tmp_path / "vidéo 1.mp4", squares(12))

@@ -1,0 +1,255 @@
+import json
+import signal
+from pathlib import Path
+
+import filelock
+import numpy as np
+import PIL.Image
+import pytest
+
+from tests.pipeline.fakes import (
+    SPEC,
+    contents,
+    raising,
+    read_lines,
+    recording_arrays,
+    squares,
+    start_cli,
+    write_video,
+)
+from trust_jax import InputError, read_video
+from trust_jax.pipeline import replay
+from trust_jax.pipeline.drawing import colour_of
+from trust_jax.pipeline.results import read_results
+from trust_jax.pipeline.results_writer import ResultsWriter
+
+OUT = Path("out")
+
+
+@pytest.fixture
+def detect(cli, detector, video):
+    def detect(*arguments, inputs=(video,), out=OUT, status=0):
+        found, error = cli("detect", *inputs, f"--out={out}", "--model=squares", *arguments)
+        assert found == status, error
+        return error
+
+    return detect
+
+
+def assert_same_results(folder, other, names=("detections.jsonl", "boxes.npy", "run.json")):
+    for name in names:
+        assert Path(folder, name).read_bytes() == Path(other, name).read_bytes(), name
+    if Path(other, "annotated.mp4").exists():
+        videos = ([i for _, i in read_video(Path(f, "annotated.mp4"))] for f in (folder, other))
+        np.testing.assert_allclose(*videos, atol=8)
+
+
+def test_a_video_gives_tracked_boxes_and_an_annotated_video(detect):
+    detect()
+    lines = read_lines(OUT)
+    assert [(line["frame"], line["time"]) for line in lines] == [(i, i / 10) for i in range(12)]
+    red, blue = sorted(lines[-1]["detections"], key=lambda box: box["box"][0])
+    assert (red["label"], blue["label"]) == ("red", "blue") and red["track_id"] != blue["track_id"]
+    assert red["box"] == pytest.approx([32, 30, 62, 60], abs=1)
+    assert lines[3]["detections"][0]["track_id"] == red["track_id"]
+
+    run = json.loads((OUT / "run.json").read_text())
+    assert (run["model"], run["frames"], run["complete"]) == ("squares", 12, True)
+    assert run["threshold"] == run["settings"]["confident_score"]
+    images = [image for _, image in read_video(OUT / "annotated.mp4")]
+    assert len(images) == 12
+    for frame in 3, 11:  # The tag stands on the box's top left corner.
+        tag = images[frame][20:28, 12 + 2 * frame : 50 + 2 * frame].reshape(-1, 3)
+        assert np.abs(tag - colour_of(red["track_id"], 0)).max(axis=1).min() < 20
+
+
+def test_the_threshold_changes_what_is_shown_and_not_what_is_scored(detect):
+    detect("--method=vanilla", "--threshold=0", out="all")
+    detect("--method=vanilla", "--threshold=0.99", out="none")
+    shown = read_lines(Path("all"))[0]["detections"]
+    assert [(box["label"], box["track_id"]) for box in shown] == [("red", None), ("grün", None)]
+    assert not any(line["detections"] for line in read_lines(Path("none")))
+    results = read_results("none")
+    assert (results.class_names, results.num_frames, len(results.box)) == (SPEC.class_names, 12, 30)
+    assert Path("all/boxes.npy").read_bytes() == Path("none/boxes.npy").read_bytes()
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_replay_equals_streaming(cli, detect, detector, video, every):
+    detect(f"--detect_every={every}", "--threshold=0", "--max_frames=11")
+    assert detector.times == [index / 10 for index in range(0, 11, every)]
+    assert cli("record", video, "--out=r.npz", "--model=squares")[0] == 0
+    detect(f"--detect_every={every}", "--threshold=0", "--max_frames=11", inputs=["r.npz"], out="r")
+    streamed, replayed = read_results(OUT), read_results("r")
+    assert streamed.num_frames == replayed.num_frames == 11 and streamed.track_id.max() == 1
+    for name in "frame", "box", "score", "label", "track_id":
+        np.testing.assert_allclose(getattr(replayed, name), getattr(streamed, name), rtol=1e-5)
+    assert not Path("r/annotated.mp4").exists()
+
+
+def test_several_inputs_share_one_model_and_no_state(detect, detector):
+    inputs = [write_video(Path(folder, "v.mp4"), squares(8)) for folder in "ab"]
+    PIL.Image.fromarray(squares(1, 81, 121)[0]).save("still.png")
+    detect(inputs=[*inputs, "still.png"])
+    assert detector.loads == 1 and len(read_lines(OUT / "still")) == 1
+    assert_same_results(OUT / "a/v", OUT / "b/v", ["detections.jsonl"])
+
+
+@pytest.mark.parametrize("frames", [0, 2])
+def test_a_recording_keeps_its_own_times(detect, frames):
+    times = 1.7e9 + np.arange(frames) / 8
+    np.savez("r.npz", **recording_arrays(frames, time=times))
+    detect(inputs=["r.npz"])
+    assert [line["time"] for line in read_lines(OUT)] == times.tolist()
+    assert read_results(OUT).num_frames == frames
+
+
+def test_another_detectors_file_is_replayed(detect):
+    Path("det.txt").write_text("1,-1,10,20,30,40,0.95\n3,-1,11,20,30,40,0.95\n")
+    detect(
+        "--method=vanilla", "--fps=4", "--classes=dog,", "--image_size=64x64", inputs=["det.txt"]
+    )
+    # MOTChallenge counts frames and pixels from 1.
+    box = {"box": [10, 19, 40, 59], "score": 0.95, "label": "dog", "track_id": None}
+    assert read_lines(OUT)[2] == {"frame": 2, "time": 0.5, "detections": [box]}
+
+
+def test_a_problem_in_the_boxes_is_reported_once(detect, caplog):
+    np.savez("r.npz", **recording_arrays(150, boxes=np.full((150, 3, 4), np.nan)))
+    detect(inputs=["r.npz"])
+    assert caplog.text.count("NaN") == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"version": 1, "method": "vanilla", "settings": {"confident_score": 0.4}},
+        {"method": "vanilla", "confident_score": 0.4},
+    ],
+)
+def test_a_settings_file_sets_the_method_and_its_settings(detect, content):
+    Path("s.json").write_text(json.dumps(content), encoding="utf-8-sig")
+    detect("--settings=s.json", "--max_frames=1")
+    run = json.loads((OUT / "run.json").read_text())
+    assert (run["method"], run["threshold"]) == ("vanilla", 0.4)
+    assert len(read_lines(OUT)[0]["detections"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["missing.mp4"], 1, "missing.mp4 does not exist"),
+        (["junk.mp4"], 1, "junk.mp4 cannot be read as a video"),
+        (["junk.npz"], 1, "junk.npz is damaged"),
+        (["vidéo 1.mp4"], 1, "Give each once"),
+        (["--out=junk.mp4/out"], 1, "junk.mp4 is a file"),
+        (["--method=trsut"], 1, "Nearest: 'trust'"),
+        (["--settings=missing.json"], 1, "missing.json: No such file"),
+        (["--settings=junk.mp4"], 1, "not valid JSON"),
+        (["--settings=unknown.json"], 1, "'nms_iuo'"),
+        (["--settings=newer.json"], 1, "version 2"),
+        (["--settings=twice.json"], 1, "given 2 times"),
+        (["--threshold=50"], 2, "from 0 to 1"),
+        (["--fps=nan"], 2, "positive"),
+        (["--detect_every=0"], 2, "detect_every"),
+        (["--resume", "--overwrite"], 2, "Choose one"),
+        (["--out="], 2, "--out"),
+    ],
+)
+def test_bad_input_is_one_line_before_the_model_loads(detect, detector, arguments, status, message):
+    for name, text in {
+        "junk.mp4": "junk",
+        "junk.npz": "junk",
+        "unknown.json": '{"nms_iuo": 0.5}',
+        "newer.json": '{"version": 2}',
+        "twice.json": '{"nms_iou": 0.5, "nms_iou": 0.6}',
+    }.items():
+        Path(name).write_text(text)
+    (line,) = detect(*arguments, status=status).splitlines()
+    assert message in line and not detector.loads and not OUT.exists()
+
+
+def test_results_are_replaced_only_on_request_and_by_a_run_that_works(detect, detector):
+    detect()
+    (OUT / "notes.txt").write_text("mine")
+    (OUT / "metrics.json").write_text("{}")
+    before = contents(OUT)
+    assert "already holds results" in detect(status=1)
+    assert "its own results" in detect("--overwrite", inputs=[OUT / "annotated.mp4"], status=1)
+    assert detector.loads == 1
+    with filelock.FileLock(OUT / ".lock"):
+        assert "Another run" in detect("--overwrite", status=1)
+    detector.before_frame = raising(InputError("Too large."), at=0)
+    assert "Too large." in detect("--overwrite", status=1)
+    assert contents(OUT) == before
+
+    np.savez("r.npz", **recording_arrays())
+    detect("--overwrite", inputs=["r.npz"])
+    assert len(read_lines(OUT)) == 5 and (OUT / "notes.txt").exists()
+    assert not (OUT / "annotated.mp4").exists() and not (OUT / "metrics.json").exists()
+
+
+@pytest.mark.parametrize("every", ["--detect_every=1", "--detect_every=4"])
+def test_resuming_after_ctrl_c_equals_an_uninterrupted_run(detect, detector, every):
+    detect(every, out="whole")
+    all_times, detector.times = detector.times, []
+    detector.before_frame = raising(KeyboardInterrupt(), at=0.75)
+    detect(every, status=130)
+    assert read_results(OUT).num_frames == len(list(read_video(OUT / "annotated.mp4"))) == 8
+    detector.before_frame = lambda time: None
+    for _ in range(2):  # The second finds nothing left to do.
+        detect(every, "--resume")
+        assert_same_results(OUT, "whole")
+        assert detector.times == all_times
+
+
+def test_resuming_after_kill_9_equals_an_uninterrupted_run(detect, detector, video):
+    process = start_cli("detect", video, "--out=out", KILL_AT="0.95")
+    process.communicate()
+    assert process.returncode == -signal.SIGKILL
+    assert len(read_lines(OUT)) > read_results(OUT).num_frames == 1
+    with (OUT / "detections.jsonl").open("a") as file:
+        file.write('{"frame": 9, "ti')
+    detect("--resume")
+    assert detector.times[0] == 0.1
+    detect(out="whole")
+    assert_same_results(OUT, "whole")
+
+
+def test_a_replay_resumes_after_a_full_disk(detect, monkeypatch):
+    np.savez("r.npz", **recording_arrays(150))
+    detect(inputs=["r.npz"], out="whole")
+    write = ResultsWriter.write
+
+    def write_until_full(self, *arguments):
+        if self.num_frames == 140:
+            raise OSError(28, "No space left on device")
+        return write(self, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ResultsWriter, "write", write_until_full)
+        assert "No space left" in detect(inputs=["r.npz"], status=1)
+    assert read_results(OUT).num_frames == 2 * replay.chunk_length(SPEC)
+    detect("--resume", inputs=["r.npz"])
+    assert_same_results(OUT, "whole")
+
+
+def test_a_trial_can_be_extended_but_not_with_other_input_or_settings(detect):
+    detect("--max_frames=5")
+    before = contents(OUT)
+    Path("s.json").write_text('{"nms_iou": 0.55}')
+    for flag, message in {
+        "--method=vanilla": "method=",
+        "--settings=s.json": "nms_iou=",
+        "--threshold=0.1": "threshold=",
+        "--detect_every=2": "detect_every=",
+        "--size=64": "size=",
+        "--max_frames=3": "already has 5 frames",
+    }.items():
+        assert message in detect("--resume", flag, status=1)
+    other = write_video(Path("other.mp4"), squares(12)[::-1])
+    assert "another input" in detect("--resume", inputs=[other], status=1)
+    assert contents(OUT) == before
+    detect("--resume")
+    detect("--resume", out="whole")
+    assert_same_results(OUT, "whole")

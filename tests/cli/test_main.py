@@ -1,0 +1,40 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.pipeline.fakes import recording_arrays
+from trust_jax.cli.main import COMMANDS
+
+
+def imports_of(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "trust_jax", *arguments]
+    process = subprocess.run(command, capture_output=True, text=True)
+    return process, {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_and_flag_errors_do_not_wait_for_jax(command):
+    process, modules = imports_of(command, "--help")
+    assert process.returncode == 0 and f"trust-jax {command}" in process.stdout
+    assert "absl.flags" in modules and "jax" not in modules
+    process, modules = imports_of(command, "--no_such_flag")
+    assert process.returncode == 2 and "jax" not in modules
+
+
+def test_a_replay_imports_no_network_and_fills_the_compilation_cache(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "HOME", "XDG_CACHE_HOME":
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    np.savez("r.npz", **recording_arrays())
+    process, modules = imports_of("detect", "r.npz", "--out=out", "--method=vanilla")
+    assert process.returncode == 0 and "jax" in modules
+    assert not modules & {"flax", "transformers", "torch"}
+    assert list(tmp_path.rglob("trust-jax/xla/*scan_chunk*"))
+
+
+def test_an_unknown_command_gets_the_nearest(cli):
+    status, error = cli("detcet")
+    assert status == 1 and "Nearest: 'detect'" in error

@@ -1,0 +1,141 @@
+import json
+import socket
+from pathlib import Path
+
+import chex
+import numpy as np
+import PIL.Image
+import pytest
+
+from tests.pipeline.fakes import SPEC, contents, raising, squares, start_cli, write_video
+from trust_jax import InputError, load_recording, read_video
+from trust_jax.data.recording import Origin
+from trust_jax.pipeline.record import record_many
+
+
+@pytest.fixture
+def record(cli, detector, video):
+    def record(*arguments, status=0):
+        found, error = cli("record", "--model=squares", *arguments)
+        assert found == status, error
+        return error
+
+    return record
+
+
+@pytest.fixture
+def data_set(video):
+    for index in range(5):
+        write_video(Path(f"set/v{index}.mp4"), squares(3 + index))
+    return "set"
+
+
+def lengths(folder):
+    files = sorted(Path(folder).rglob("*.npz"))
+    return {file.relative_to(folder).as_posix(): len(load_recording(file)) for file in files}
+
+
+def test_a_recording_holds_the_detectors_outputs_and_its_origin(record, detector, video):
+    record(video, "--out=new/r.npz", "--size=64")
+    expected = [detector(image, time) for time, image in read_video(video)]
+    with np.load("new/r.npz") as file:
+        for name in "boxes", "scores", "class_probs", "features":
+            np.testing.assert_array_equal(file[name], [getattr(row, name) for row in expected])
+        assert (file["version"], file["fps"], file["exposure"]) == (1, 10, False)
+        assert (file["features"].dtype, file["time"].dtype) == (np.float16, np.float64)
+        assert file["image_size"].tolist() == [160, 120]
+    recording = load_recording("new/r.npz")
+    assert recording.spec == SPEC and recording.origin == Origin("squares", size=64)
+    assert [path.name for path in Path("new").iterdir()] == ["r.npz"]
+
+
+def test_a_recording_is_replaced_only_on_request_and_by_a_whole_one(record, detector, video):
+    record(video, "--out=out/r.npz", "--max_frames=2")
+    before = contents(Path("out"))
+    assert "exists" in record(video, "--out=out/r.npz", status=1)
+    detector.before_frame = raising(KeyboardInterrupt(), at=0.55)
+    record(video, "--out=out/r.npz", "--overwrite", status=130)
+    assert contents(Path("out")) == before
+
+
+def test_a_data_set_carries_on_after_an_interruption(record, detector, data_set):
+    detector.before_frame = raising(KeyboardInterrupt(), at=0.45)
+    record(data_set, "--out=out", status=130)
+    assert lengths("out") == {"v0.npz": 3, "v1.npz": 4, "v2.npz": 5}
+    detector.before_frame, detector.times = lambda time: None, []
+    record(data_set, "--out=out")
+    assert list(lengths("out").values()) == [3, 4, 5, 6, 7] and len(detector.times) == 6 + 7
+    for flag, message in {"--size=64": "size=0, not 64", "--max_frames=2": "max_frames=2"}.items():
+        assert message in record(data_set, "--out=out", flag, status=1)
+
+
+def test_videos_are_found_in_the_usual_layouts(record):
+    write_video(Path("set/clip.a/video.mp4"), squares(2))
+    write_video(Path("set/drive.MOV"), squares(3))
+    Path("set/empty").mkdir()
+    for name, size in {
+        "mot/img1/1": 8,
+        "mot/img1/2": 6,
+        "k/0/1": 8,
+        "k/1/1": 8,
+        "cover": 8,
+    }.items():
+        (path := Path(f"set/{name}.png")).parent.mkdir(parents=True, exist_ok=True)
+        PIL.Image.new("RGB", (size, 4)).save(path)
+    record("set", "--out=out")
+    expected = {"clip.a.npz": 2, "drive.npz": 3, "k/0.npz": 1, "k/1.npz": 1, "mot.npz": 2}
+    assert lengths("out") == expected
+    assert load_recording("out/mot.npz").image_sizes.tolist() == [[8, 4], [6, 4]]
+
+
+def test_drift_deepens_over_the_video(record, video):
+    record(video, "--out=out", "--drift=night")
+    recording = load_recording("out/vidéo 1.night.npz")
+    red = next(recording.chunks(12)).scores[:, 0]
+    assert 0.5 < red[0] < 0.7 and red[-1] < red[0] - 0.2
+    assert recording.origin.edits == "drift=night"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["set", "--out=r.npz"], "5 videos"),
+        (["set", "missing.mp4", "--out=out"], "does not exist"),
+        (["set", "--out=out", "--drift=fgo"], "Nearest: 'fog'"),
+    ],
+)
+def test_bad_input_is_one_line_before_the_model_loads(
+    record, detector, data_set, arguments, message
+):
+    (line,) = record(*arguments, status=1).splitlines()
+    assert message in line and not detector.loads
+
+
+@pytest.mark.parametrize("name", ["../up", "{folder}/absolute"])
+def test_a_video_name_cannot_lead_out_of_the_folder(detector, tmp_path, name):
+    with pytest.raises(InputError, match="file name"):
+        record_many(detector, {name.format(folder=tmp_path): list}, tmp_path / "out", Origin())
+
+
+def test_two_hosts_of_two_devices_record_what_one_device_does(record, data_set):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    flags = [data_set, "--out=shared", f"--coordinator={address}", "--num_processes=2"]
+    environment = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+    }
+    hosts = [start_cli("record", *flags, f"--process_id={i}", **environment) for i in range(2)]
+    try:
+        work = [json.loads(host.communicate(timeout=300)[0].splitlines()[-1]) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0]
+    assert work == [{"frames": 3 + 5 + 7, "devices": 2}, {"frames": 4 + 6, "devices": 2}]
+    record(data_set, "--out=single")
+    for name in lengths("single"):
+        chex.assert_trees_all_equal(
+            *(next(load_recording(Path(folder, name)).chunks(9)) for folder in ("shared", "single"))
+        )
