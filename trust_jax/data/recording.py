@@ -79,10 +79,13 @@ class Recording:
     def __len__(self) -> int:
         return len(self.times)
 
-    def chunks(self, length: int, start: int = 0) -> Iterator[FrameOutputs]:
+    def chunks(
+        self, length: int, start: int = 0, *, keep_half: bool = False
+    ) -> Iterator[FrameOutputs]:
         """Yields the frames from `start` on, `length` at a time; the last chunk may be shorter.
 
-        Each field is a NumPy array with a leading time axis.
+        Each field is a NumPy array with a leading time axis, in float32. `keep_half` leaves
+        float16 features as they are, for `scan_chunk`: XLA widens them far faster than NumPy.
         """
         stop = len(self)
         # float32 cannot tell frames apart on a wall clock, so such times start from 0.
@@ -90,8 +93,11 @@ class Recording:
         readers = [npz.blocks(self.rows[name], length, start, stop) for name in ROW_FIELDS]
         for first, *rows in zip(range(start, stop, length), *readers, strict=True):
             span = slice(first, first + length)
+            *others, features = rows
+            is_kept = keep_half and features.dtype == np.float16
             fields: list[Any] = [
-                *(block.astype(np.float32, copy=False) for block in rows),
+                *(block.astype(np.float32, copy=False) for block in others),
+                features if is_kept else features.astype(np.float32, copy=False),
                 np.repeat(self.class_embeddings[None], len(rows[0]), axis=0),
                 self.image_sizes[span],
                 (self.times[span] - zero).astype(np.float32),

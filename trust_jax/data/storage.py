@@ -14,6 +14,8 @@ from trust_jax.errors import InputError
 
 def check_version(source: object, version: object, supported: int) -> None:
     """Refuses a stored format that this release cannot read."""
+    if not isinstance(version, int | float):
+        raise InputError(f"{source}: the version must be a number, not {version!r}.")
     if version != supported:
         raise InputError(
             f"{source} has format version {version!r}, and this release reads version "

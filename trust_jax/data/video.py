@@ -157,7 +157,9 @@ def _decode_packets(
     packets = (packet for packet in container.demux(stream) if packet.size)
     frames = None
     try:
-        for packet, following in itertools.pairwise(itertools.chain(packets, [None])):
+        following = next(packets, None)
+        while (packet := following) is not None:
+            following = next(packets, None)
             try:
                 is_cut_short = packet.is_corrupt and following is None
                 frames = None if is_cut_short else stream.decode(packet)

@@ -45,8 +45,8 @@ def replay(
 ) -> Iterator[tuple[Any, Detections]]:
     """Yields the state after each chunk from frame `start` on, and the chunk's detections."""
     length = chunk_length(recording.spec)
-    padded = ((pad_chunk(c, length), len(c.time)) for c in recording.chunks(length, start))
-    for frames, count in prefetch(padded):
+    chunks = recording.chunks(length, start, keep_half=True)
+    for frames, count in prefetch((pad_chunk(chunk, length), len(chunk.time)) for chunk in chunks):
         state, detections = scan_chunk(adapter.step, state, frames, count)
         yield state, Detections(*(field[:count] for field in jax.device_get(detections)))
 
@@ -69,6 +69,7 @@ def scan_chunk(
 
     def advance(state: Any, inputs: tuple[jax.Array, FrameOutputs]) -> tuple[Any, Detections]:
         live, frame = inputs
+        frame = frame._replace(features=frame.features.astype(jnp.float32))
         return jax.lax.cond(live, step, skip, state, frame)
 
     return jax.lax.scan(advance, state, (jnp.arange(len(frames.time)) < count, frames))

@@ -22,7 +22,7 @@ def read_settings(path: Path) -> tuple[str | None, dict[str, Any]]:
     check_version(path, content.pop("version", VERSION), VERSION)
     method = content.pop("method", None)
     settings = content.pop("settings", content)
-    if not isinstance(method, str | None):
+    if method == "" or not isinstance(method, str | None):
         raise InputError(f'{path}: "method" must be a name, not {method!r}.')
     if not isinstance(settings, dict):
         raise InputError(f'{path}: "settings" must be an object, not {settings!r}.')
