@@ -25,7 +25,7 @@ _TIMM_TO_TRANSFORMERS = [
 
 
 class Answer(NamedTuple):
-    """The fields of `FrameOutputs` that a network computes, and Grounding DINO's proposal scores."""
+    """The computed fields of `FrameOutputs`, and Grounding DINO's proposal scores."""
 
     boxes: np.ndarray
     scores: np.ndarray

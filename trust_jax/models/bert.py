@@ -1,12 +1,14 @@
 """BERT (Devlin et al., 2019), for text that is encoded once."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from trust_jax.errors import InputError
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.config import Config
 from trust_jax.models.layers import (
@@ -37,6 +39,14 @@ def read_bert_config(config: Config) -> BertConfig:
     return config.fill(BertConfig)
 
 
+class Text(NamedTuple):
+    """BERT's input. The bias is minus infinity where a token may not attend, and otherwise 0."""
+
+    token_ids: Int[np.ndarray, " tokens"]
+    positions: Int[np.ndarray, " tokens"]
+    attention_bias: Float[np.ndarray, "tokens tokens"]
+
+
 class BertLayer(nnx.Module):
     def __init__(self, weights: Weights, config: BertConfig) -> None:
         width, heads, epsilon = (
@@ -54,26 +64,25 @@ class BertLayer(nnx.Module):
         return self.mlp_norm(x + self.mlp(x))
 
 
-def encode_text(
-    weights: Weights,
-    config: BertConfig,
-    token_ids: Int[np.ndarray, " tokens"],
-    positions: Int[np.ndarray, " tokens"],
-    attention_bias: Float[np.ndarray, "tokens tokens"],
-) -> Tokens:
+def encode_text(weights: Weights, config: BertConfig, text: Text) -> Tokens:
     """Runs BERT straight from its checkpoint, holding one layer in memory at a time."""
     embeddings, width = weights / "embeddings", config.hidden_size
     embeddings.skip("position_ids")
+
+    def look_up(kind: str, rows: int, ids: np.ndarray) -> np.ndarray:
+        if ids.max() >= rows:
+            raise InputError(f"The text needs {kind} {ids.max()}, but the model has only {rows}.")
+        return embeddings.take(f"{kind}_embeddings.weight", rows, width)[ids]
+
     x = (
-        embeddings.take("word_embeddings.weight", config.vocab_size, width)[token_ids]
-        + embeddings.take("token_type_embeddings.weight", config.type_vocab_size, width)[0]
-        + embeddings.take("position_embeddings.weight", config.max_position_embeddings, width)[
-            positions
-        ]
+        look_up("word", config.vocab_size, text.token_ids)
+        + look_up("token_type", config.type_vocab_size, np.zeros_like(text.token_ids))
+        + look_up("position", config.max_position_embeddings, text.positions)
     )
     tokens = _call(LayerNorm(embeddings / "LayerNorm", width, config.layer_norm_eps), x)
     for index in range(config.num_hidden_layers):
-        tokens = _call(BertLayer(weights / "encoder.layer" / index, config), tokens, attention_bias)
+        layer = BertLayer(weights / "encoder.layer" / index, config)
+        tokens = _call(layer, tokens, text.attention_bias)
     return tokens
 
 

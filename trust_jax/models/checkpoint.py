@@ -8,10 +8,13 @@ import contextlib
 import dataclasses
 import os
 import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
+import huggingface_hub.utils
 import numpy as np
 import safetensors
 from jax.typing import DTypeLike
@@ -67,9 +70,9 @@ class Weights:
         return tensor
 
     def skip(self, pattern: str) -> None:
-        """Accounts for the tensors that match a regular expression and play no part in inference."""
-        matches = re.compile(re.escape(self._prefix) + f"(?:{pattern})").fullmatch
-        self._unused.difference_update(filter(matches, self._files))
+        """Accounts for tensors, named by a regular expression, that play no part in inference."""
+        names = re.compile(re.escape(self._prefix) + f"(?:{pattern})")
+        self._unused.difference_update(name for name in self._files if names.fullmatch(name))
 
 
 class Checkpoint:
@@ -124,13 +127,20 @@ class Checkpoint:
         )
 
 
+class _SlowDownloadBar(huggingface_hub.utils.tqdm):
+    """Stays hidden when the files are cached already."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 2})
+
+
 def _download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(
-            hub_id, revision=revision, allow_patterns=patterns
+            hub_id, revision=revision, allow_patterns=patterns, tqdm_class=_SlowDownloadBar
         )
     except Exception as error:  # The client raises its own, its HTTP library's and OS errors.
-        reason = " ".join(str(error).split())[:200]
+        reason = textwrap.shorten(str(error), 240)
         raise InputError(
             f"Model {hub_id!r} is not a local folder and cannot be fetched from the Hugging Face "
             f"hub: {reason}"

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from trust_jax.errors import InputError
 
@@ -39,7 +39,7 @@ class Config:
         value: Any = self.values[name] if name in self else default
         if not _resembles(value, default):
             raise self.error(f"{name}={value!r} is not valid; a typical value is {default!r}.")
-        return tuple(value) if isinstance(value, list) else value  # type: ignore[return-value]
+        return cast(T, tuple(value) if isinstance(value, list) else value)
 
     def fill(self, cls: type[T]) -> T:
         """Builds a dataclass whose fields are named after options and have their defaults."""
@@ -58,10 +58,10 @@ class Config:
         return InputError(f"{self.source}: {message}")
 
 
-def _resembles(value: object, example: object) -> bool:
+def _resembles(value: Any, example: object) -> bool:
     if isinstance(example, tuple):
         is_list = isinstance(value, list | tuple) and len(value) > 0
-        return is_list and all(_resembles(item, example[0]) for item in value)  # type: ignore[attr-defined]
+        return is_list and all(_resembles(item, example[0]) for item in value)
     if type(example) is int:
         return type(value) is int and value > 0
     if type(example) is float:

@@ -20,30 +20,32 @@ class Conv(nnx.Module):
         self,
         kernel: Float[np.ndarray, "outputs inputs size size"],
         bias: Float[np.ndarray, " outputs"],
-        stride: int,
         dtype: DTypeLike,
+        stride: int = 1,
     ) -> None:
-        self.kernel = nnx.Param(kernel.transpose(2, 3, 1, 0).astype(dtype))
+        self.kernel = nnx.Param(kernel.transpose(2, 3, 1, 0).astype(dtype, copy=False))
         self.bias = nnx.Param(bias)
         self.stride = stride
 
     @classmethod
     def load(cls, weights: Weights, inputs: int, outputs: int, size: int, stride: int = 1) -> Self:
         kernel = weights.take("weight", outputs, inputs, size, size)
-        return cls(kernel, weights.take("bias", outputs), stride, weights.dtype)
+        return cls(kernel, weights.take("bias", outputs), weights.dtype, stride)
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
+        return self.without_bias(x) + self.bias[...]
+
+    def without_bias(self, x: FeatureMap) -> FeatureMap:
         kernel = self.kernel[...]
         size = len(kernel)
         if size == 1:
-            return project(x[:: self.stride, :: self.stride], kernel[0, 0]) + self.bias[...]
+            return project(x[:: self.stride, :: self.stride], kernel[0, 0])
         padding = size // 2 if size % 2 else 0
-        y = lax.conv_general_dilated(
+        return lax.conv_general_dilated(
             x[None].astype(kernel.dtype),
             kernel,
             (self.stride,) * 2,
             [(padding, padding)] * 2,
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
             preferred_element_type=jnp.float32,
-        )
-        return y[0] + self.bias[...]
+        )[0]

@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from trust_jax.detection.boxes import from_centres
 from trust_jax.errors import InputError
 from trust_jax.models.checkpoint import Checkpoint
 from trust_jax.models.detr import load_detr
@@ -83,7 +84,7 @@ def _detect(network: Network, preprocessor: Preprocessor, frame: PreparedFrame) 
     predictions = network(preprocessor.normalise(jnp.asarray(frame.pixels)))
     centres, sizes = jnp.split(predictions.boxes * jnp.tile(frame.image_size, 2), 2, axis=-1)
     return FrameOutputs(
-        boxes=jnp.concatenate([centres - sizes / 2, centres + sizes / 2], -1),
+        boxes=from_centres(centres, sizes),
         scores=predictions.scores,
         class_probs=jax.nn.softmax(predictions.class_logits),
         features=predictions.features,

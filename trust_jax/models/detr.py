@@ -118,7 +118,7 @@ class Detr(nnx.Module):
 
     def query_features(self, image: FeatureMap) -> Float[Array, "queries width"]:
         feature_map = self.projection(self.backbone(image))
-        positions = grid_embedding(*feature_map.shape)
+        positions = grid_embedding(feature_map)
         memory = scan_layers(
             lambda layer, x: layer(x, positions), self.encoder, feature_map.reshape(positions.shape)
         )

@@ -1,4 +1,4 @@
-"""Layers that the networks share. Each takes its parameters from a checkpoint, in torch's layout.
+"""Layers that the networks share. Each takes its parameters from a checkpoint.
 
 Networks see one image at a time, channels last. Only the operands of products with weights take
 the checkpoint's `dtype`; sums, norms, softmaxes and coordinates are always float32.
@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from trust_jax.errors import InputError
 from trust_jax.models.checkpoint import Weights
 
 Tokens = Float[Array, "*batch tokens width"]
@@ -33,14 +34,19 @@ def project(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"
     return jnp.dot(x.astype(kernel.dtype), kernel, preferred_element_type=jnp.float32)
 
 
+def take_rows(table: Float[Array, "rows width"], indices: Int[Array, "..."]) -> Array:
+    """`table[indices]` for indices that are known to be in range, which saves checking each."""
+    return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 class Linear(nnx.Module):
-    def __init__(self, weights: Weights, inputs: int, outputs: int, *, bias: bool = True) -> None:
-        self.kernel = nnx.Param(weights.take("weight", outputs, inputs).T.astype(weights.dtype))
-        self.bias = nnx.Param(weights.take("bias", outputs)) if bias else None
+    def __init__(self, weights: Weights, inputs: int, outputs: int) -> None:
+        kernel = weights.take("weight", outputs, inputs).T
+        self.kernel = nnx.Param(kernel.astype(weights.dtype, copy=False))
+        self.bias = nnx.Param(weights.take("bias", outputs))
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        y = project(x, self.kernel[...])
-        return y if self.bias is None else y + self.bias[...]
+        return project(x, self.kernel[...]) + self.bias[...]
 
 
 class LayerNorm(nnx.Module):
@@ -112,7 +118,7 @@ class Attention(nnx.Module):
         self.query, self.key, self.value, self.output = (
             Linear(weights / name, width, width) for name in names
         )
-        self.heads = heads
+        self.heads = checked_heads(heads, width)
 
     def __call__(
         self,
@@ -122,12 +128,20 @@ class Attention(nnx.Module):
         bias: Float[Array, "*#batch #heads queries keys"] | float = 0.0,
     ) -> Tokens:
         query, key, value = (
-            x.reshape(*x.shape[:-1], self.heads, -1)
+            x.reshape(*x.shape[:-1], self.heads, -1).swapaxes(-2, -3)
             for x in (self.query(queries), self.key(keys), self.value(values))
         )
-        logits = jnp.einsum("...qhd,...khd->...hqk", query * query.shape[-1] ** -0.5, key)
-        mixed = jnp.einsum("...hqk,...khd->...qhd", jax.nn.softmax(logits + bias), value)
-        return self.output(mixed.reshape(queries.shape))
+        logits = (query * query.shape[-1] ** -0.5) @ key.mT + bias
+        # The softmax is normalised after the product, where there are fewer numbers to divide.
+        shares = jnp.exp(logits - logits.max(-1, keepdims=True))
+        mixed = shares @ value / shares.sum(-1, keepdims=True)
+        return self.output(mixed.swapaxes(-2, -3).reshape(queries.shape))
+
+
+def checked_heads(heads: int, width: int) -> int:
+    if heads < 1 or width % heads:
+        raise InputError(f"config.json splits a width of {width} among {heads} attention heads.")
+    return heads
 
 
 def sine_embedding(
@@ -139,10 +153,9 @@ def sine_embedding(
     return jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1).reshape(*positions.shape, width)
 
 
-def grid_embedding(
-    rows: int, columns: int, width: int, temperature: float = 10_000
-) -> Float[Array, "rows*columns width"]:
+def grid_embedding(feature_map: FeatureMap, temperature: float = 10_000) -> Tokens:
     """The sine embedding of each cell of a feature map: its row's, then its column's."""
+    rows, columns, width = feature_map.shape
     y, x = (
         sine_embedding(
             jnp.arange(1, n + 1, dtype=jnp.float32) / (n + 1e-6), width // 2, temperature

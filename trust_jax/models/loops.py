@@ -24,7 +24,9 @@ def scan_layers(apply: Callable[[Layer, Carry], Carry], layers: Layer, carry: Ca
     return lax.scan(lambda carry, layer: (apply(layer, carry), None), carry, layers)[0]
 
 
-def map_chunks(function: Callable[..., Array], *arrays: Array, chunk_size: int) -> Array:
+def map_chunks(
+    function: Callable[..., Array], *arrays: Array | np.ndarray, chunk_size: int
+) -> Array:
     """Returns `function(*arrays)` for a function that treats the rows of its arrays independently.
 
     A CPU takes about `chunk_size` rows at a time, so that intermediate results never leave its

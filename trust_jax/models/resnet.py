@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from jaxtyping import Float
 
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.config import Config
 from trust_jax.models.convolution import Conv
 from trust_jax.models.layers import FeatureMap
+from trust_jax.models.winograd import WinogradConv
 
 _TIMM_DEPTHS = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
 
@@ -72,35 +74,45 @@ _TRANSFORMERS = _Names(
 )
 
 
-def _normalised_conv(
-    weights: Weights, names: tuple[str, str], inputs: int, outputs: int, size: int, stride: int = 1
-) -> Conv:
+def _fold_norm(
+    weights: Weights, names: tuple[str, str], inputs: int, outputs: int, size: int
+) -> tuple[Float[np.ndarray, "outputs inputs size size"], Float[np.ndarray, " outputs"]]:
+    """Returns the kernel and bias that equal a convolution followed by its BatchNorm."""
     conv, norm = (weights / name for name in names)
     scale, bias, mean, variance = (
         norm.take(name, outputs) for name in ("weight", "bias", "running_mean", "running_var")
     )
     gain = scale / np.sqrt(variance + 1e-5)
-    kernel = conv.take("weight", outputs, inputs, size, size) * gain[:, None, None, None]
-    return Conv(kernel, bias - mean * gain, stride, weights.dtype)
+    kernel = conv.take("weight", outputs, inputs, size, size)
+    return kernel * gain[:, None, None, None], bias - mean * gain
 
 
 class Bottleneck(nnx.Module):
+    """A residual block. If its shortcut is a projection, that is one product with the expansion."""
+
     def __init__(
         self, weights: Weights, names: _Names, inputs: int, outputs: int, stride: int
     ) -> None:
-        width = outputs // 4
-        self.reduce = _normalised_conv(weights, names.branch[0], inputs, width, 1)
-        self.mix = _normalised_conv(weights, names.branch[1], width, width, 3, stride)
-        self.expand = _normalised_conv(weights, names.branch[2], width, outputs, 1)
-        self.shortcut = (
-            _normalised_conv(weights, names.shortcut, inputs, outputs, 1, stride)
-            if inputs != outputs or stride != 1
-            else None
-        )
+        width, dtype = outputs // 4, weights.dtype
+        self.reduce = Conv(*_fold_norm(weights, names.branch[0], inputs, width, 1), dtype)
+        kernel, bias = _fold_norm(weights, names.branch[1], width, width, 3)
+        # Accelerators choose their own algorithm, and bfloat16 is too coarse for Winograd's.
+        use_winograd = stride == 1 and dtype == np.float32 and jax.default_backend() == "cpu"
+        self.mix = WinogradConv(kernel, bias) if use_winograd else Conv(kernel, bias, dtype, stride)
+        self.stride = stride
+        kernel, bias = _fold_norm(weights, names.branch[2], width, outputs, 1)
+        self.projects = inputs != outputs or stride != 1
+        if self.projects:
+            shortcut_kernel, shortcut_bias = _fold_norm(weights, names.shortcut, inputs, outputs, 1)
+            kernel, bias = np.concatenate([kernel, shortcut_kernel], 1), bias + shortcut_bias
+        self.expand = Conv(kernel, bias, dtype)
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
-        branch = self.expand(jax.nn.relu(self.mix(jax.nn.relu(self.reduce(x)))))
-        return jax.nn.relu(branch + (x if self.shortcut is None else self.shortcut(x)))
+        branch = jax.nn.relu(self.mix(jax.nn.relu(self.reduce(x))))
+        if self.projects:
+            skipped = x[:: self.stride, :: self.stride]
+            return jax.nn.relu(self.expand(jnp.concatenate([branch, skipped], -1)))
+        return jax.nn.relu(self.expand(branch) + x)
 
 
 class ResNet(nnx.Module):
@@ -110,7 +122,7 @@ class ResNet(nnx.Module):
         names = _TIMM if weights.has("conv1") else _TRANSFORMERS
         weights.skip(r".*\.num_batches_tracked")
         inputs = config.embedding_size
-        self.stem = _normalised_conv(weights, names.stem, 3, inputs, 7, stride=2)
+        self.stem = Conv(*_fold_norm(weights, names.stem, 3, inputs, 7), weights.dtype, stride=2)
         self.blocks = nnx.List[Bottleneck]()
         for stage, outputs in enumerate(config.hidden_sizes):
             for index in range(config.depths[stage]):
@@ -120,8 +132,10 @@ class ResNet(nnx.Module):
                 inputs = outputs
 
     def __call__(self, image: FeatureMap) -> FeatureMap:
-        x = jax.nn.relu(self.stem(image))
+        # Max pooling commutes with the bias and the ReLU, and leaves them a quarter of the cells.
+        x = self.stem.without_bias(image)
         x = lax.reduce_window(x, -jnp.inf, lax.max, (3, 3, 1), (2, 2, 1), [(1, 1), (1, 1), (0, 0)])
+        x = jax.nn.relu(x + self.stem.bias[...])
         for block in self.blocks:
             x = block(x)
         return x

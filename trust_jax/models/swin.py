@@ -17,13 +17,13 @@ from trust_jax.models.layers import (
     Attention,
     FeatureMap,
     LayerNorm,
-    Linear,
     Tokens,
     bert_feed_forward,
+    project,
 )
 from trust_jax.models.loops import map_chunks, scan_layers, stack
 
-_CHUNK_TOKENS = 512
+_CHUNK_TOKENS = 1024
 _PADDING = -1
 _ACROSS_SEAM = -100.0  # The attention bias between tokens that only the cyclic shift has joined.
 
@@ -139,12 +139,13 @@ class PatchMerging(nnx.Module):
 
     def __init__(self, weights: Weights, width: int) -> None:
         self.norm = LayerNorm(weights / "norm", 4 * width)
-        self.reduction = Linear(weights / "reduction", 4 * width, 2 * width, bias=False)
+        kernel = weights.take("reduction.weight", 2 * width, 4 * width)
+        self.reduction = nnx.Param(kernel.T.astype(weights.dtype))
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
         x = _pad_to_multiple(x, 2)
         patches = [x[row::2, column::2] for column in range(2) for row in range(2)]
-        return self.reduction(self.norm(jnp.concatenate(patches, -1)))
+        return project(self.norm(jnp.concatenate(patches, -1)), self.reduction[...])
 
 
 def _pad_to_multiple(x: FeatureMap, multiple: int) -> FeatureMap:

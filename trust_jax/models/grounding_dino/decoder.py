@@ -26,6 +26,8 @@ from trust_jax.models.loops import scan_layers, stack
 Boxes = Float[Array, "queries 4"]
 """Centre x, centre y, width and height, as shares of the image."""
 
+_Refinement = tuple[Tokens, Boxes, Boxes]  # Queries, their boxes, and the boxes one layer earlier.
+
 
 class Memory(NamedTuple):
     """What the encoder makes of an image and a prompt."""
@@ -51,7 +53,7 @@ class Proposals(nnx.Module):
         return (self._features(memory.image, usable) @ memory.text.T).max(-1)
 
     def boxes(self, memory: Memory, chosen: Int[Array, " queries"]) -> Boxes:
-        anchors, usable = (jnp.asarray(array)[chosen] for array in _anchors(memory.pyramid))
+        anchors, usable = (array[chosen] for array in _anchors(memory.pyramid))
         offsets = self.box_head(self._features(memory.image[chosen], usable))
         return jnp.where(usable, _refine(anchors, offsets), 1)
 
@@ -59,13 +61,12 @@ class Proposals(nnx.Module):
         return self.norm(self.projection(jnp.where(usable, image, 0)))
 
 
-def _anchors(
-    pyramid: Pyramid,
-) -> tuple[Float[np.ndarray, "tokens 4"], Bool[np.ndarray, "tokens 1"]]:
+def _anchors(pyramid: Pyramid) -> tuple[Float[Array, "tokens 4"], Bool[Array, "tokens 1"]]:
     """Boxes that double in size with each level. Those at the image's very edge are unusable."""
     sides = np.repeat(0.05 * 2.0 ** np.arange(len(pyramid.shapes)), pyramid.cells)
     anchors = np.column_stack([pyramid.centres(), sides, sides]).astype(np.float32)
-    return anchors, ((anchors > 0.01) & (anchors < 0.99)).all(-1, keepdims=True)
+    usable = ((anchors > 0.01) & (anchors < 0.99)).all(-1, keepdims=True)
+    return jnp.asarray(anchors), jnp.asarray(usable)
 
 
 def _refine(boxes: Boxes, offsets: Float[Array, "queries 4"]) -> Boxes:
@@ -146,7 +147,7 @@ class Decoder(nnx.Module):
             root.skip(r"bbox_embed\..*")
 
     def __call__(self, boxes: Boxes, memory: Memory) -> tuple[Tokens, Boxes]:
-        def apply(layer: DecoderLayer, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def apply(layer: DecoderLayer, carry: _Refinement) -> _Refinement:
             x, boxes, _ = carry
             embedded = sine_embedding(boxes[:, [1, 0, 2, 3]], x.shape[-1] // 2)  # y comes first.
             x = layer(x, self.box_encoder(embedded.reshape(len(x), -1)), boxes, memory)

@@ -1,16 +1,17 @@
 """Multi-scale deformable attention (Zhu et al., 2021)."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float
 
 from trust_jax.models.checkpoint import Weights
-from trust_jax.models.layers import Linear, Tokens
+from trust_jax.models.layers import Linear, Tokens, checked_heads, take_rows
 
 
 class Pyramid(NamedTuple):
@@ -39,24 +40,43 @@ def sample(
     locations: Float[Array, "queries heads levels points 2"],
     weights: Float[Array, "queries heads levels points"],
 ) -> Float[Array, "queries heads dim"]:
-    """Sums weighted bilinear samples of every level, which is zero outside the image."""
-    _, heads, levels, points = weights.shape
-    columns, rows = pyramid.sizes.T[..., None].astype(np.int32)
-    starts = np.cumsum([0, *pyramid.cells[:-1]])[:, None]
-    x, y = locations[..., 0] * columns - 0.5, locations[..., 1] * rows - 0.5
-    table = values.reshape(-1, values.shape[-1])
-    total = 0
-    for dx, dy in itertools.product(range(2), repeat=2):
-        cx, cy = jnp.floor(x) + dx, jnp.floor(y) + dy
-        inside = (cx >= 0) & (cx < columns) & (cy >= 0) & (cy < rows)
-        w = jnp.where(inside, weights * (1 - abs(x - cx)) * (1 - abs(y - cy)), 0)
-        index = jnp.where(inside, starts + cy.astype(int) * columns + cx.astype(int), 0)
-        index = index * heads + np.arange(heads)[:, None, None]
-        for level, point in itertools.product(range(levels), range(points)):
-            total += w[:, :, level, point, None] * table.at[index[:, :, level, point]].get(
-                mode="promise_in_bounds", wrap_negative_indices=False
-            )
-    return total
+    """Sums weighted bilinear samples of the levels, which are zero outside the image.
+
+    One point at a time is added for all queries and heads. Each step is then a single small fused
+    loop, and no array of all the samples is ever formed.
+    """
+    queries, heads, levels, points = weights.shape
+    table, head = values.reshape(-1, values.shape[-1]), jnp.arange(queries * heads) % heads
+
+    def add_point(total: Array, point: tuple[Any, ...]) -> tuple[Array, None]:
+        x, y, weight, first_token, (rows, columns) = point
+        for (row, row_weight), (column, column_weight) in itertools.product(
+            _neighbours(y, rows), _neighbours(x, columns)
+        ):
+            corner = take_rows(table, (first_token + row * columns + column) * heads + head)
+            total += (weight * row_weight * column_weight)[:, None] * corner
+        return total, None
+
+    each_point = (
+        *locations.reshape(-1, levels * points, 2).T,
+        weights.reshape(-1, levels * points).T,
+        np.repeat(np.cumsum([0, *pyramid.cells[:-1]]), points),
+        np.repeat(pyramid.shapes, points, axis=0),
+    )
+    total, _ = lax.scan(add_point, jnp.zeros((len(head), table.shape[1]), jnp.float32), each_point)
+    return total.reshape(queries, heads, -1)
+
+
+def _neighbours(share: Float[Array, " points"], cells: Array) -> list[tuple[Array, Array]]:
+    """The cells on either side of a position along one axis, each with its linear weight."""
+    position = share * cells - 0.5
+    return [
+        (
+            jnp.clip(cell.astype(jnp.int32), 0, cells - 1),
+            jnp.where((cell >= 0) & (cell < cells), 1 - abs(position - cell), 0),
+        )
+        for cell in (jnp.floor(position), jnp.floor(position) + 1)
+    ]
 
 
 class DeformableAttention(nnx.Module):
@@ -67,7 +87,7 @@ class DeformableAttention(nnx.Module):
         self.offsets = Linear(weights / "sampling_offsets", width, heads * levels * points * 2)
         self.logits = Linear(weights / "attention_weights", width, heads * levels * points)
         self.output = Linear(weights / "output_proj", width, width)
-        self.heads, self.levels, self.points = heads, levels, points
+        self.heads, self.levels, self.points = checked_heads(heads, width), levels, points
 
     def values(self, image: Tokens) -> Float[Array, "tokens heads dim"]:
         """Projects the image once, for any number of calls."""

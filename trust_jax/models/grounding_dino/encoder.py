@@ -11,7 +11,7 @@ from trust_jax.models.grounding_dino.deformable import DeformableAttention, Pyra
 from trust_jax.models.layers import Attention, LayerNorm, Linear, Tokens, feed_forward
 from trust_jax.models.loops import map_chunks
 
-_CHUNK_TOKENS = 512
+_CHUNK_TOKENS = 1024
 
 
 class Fusion(nnx.Module):
@@ -41,18 +41,21 @@ class Fusion(nnx.Module):
         keys, values = self._split(self.text_key(text)), self._split(self.text_value(text))
         keys *= keys.shape[-1] ** -0.5
 
-        folded_keys = jnp.einsum("whd,thd->wht", self._split(self.image_query.kernel[...]), keys)
-        logit_bias = jnp.einsum("hd,thd->ht", self._split(self.image_query.bias[...]), keys)
-        logits = jnp.einsum("iw,wht->iht", image, folded_keys) + logit_bias
+        query_kernel, value_kernel = (
+            self._split(linear.kernel[...]) for linear in (self.image_query, self.image_value)
+        )
+        folded_keys = jnp.einsum("thd,whd->htw", keys, query_kernel)
+        logit_bias = jnp.einsum("thd,hd->ht", keys, self._split(self.image_query.bias[...]))
+        logits = jnp.einsum("htw,iw->hti", folded_keys, image) + logit_bias[..., None]
 
         output_kernel = self._split(self.image_output.kernel[...].T)
         folded_values = jnp.einsum("thd,whd->htw", values, output_kernel)
-        to_image = jnp.einsum("iht,htw->iw", jax.nn.softmax(logits, axis=2), folded_values)
+        to_image = jnp.einsum("hti,htw->iw", jax.nn.softmax(logits, axis=1), folded_values)
         to_image += self.image_output.bias[...]
 
         # Attention weights sum to 1, so pooling commutes with the value projection and its bias.
-        pooled = jnp.einsum("iht,iw->thw", jax.nn.softmax(logits, axis=0), image)
-        gathered = jnp.einsum("thw,whd->thd", pooled, self._split(self.image_value.kernel[...]))
+        pooled = jax.nn.softmax(logits, axis=2) @ image
+        gathered = jnp.einsum("htw,whd->thd", pooled, value_kernel)
         to_text = self.text_output(gathered.reshape(len(text), -1) + self.image_value.bias[...])
 
         return image + self.image_gain[...] * to_image, text + self.text_gain[...] * to_text

@@ -69,15 +69,7 @@ class GroundingDino(nnx.Module):
         self.spec = DetectorSpec(classes, config.num_queries, width, MODERATE)
         self.temperature = config.positional_embedding_temperature
         self.prompt = nnx.data(prompt)
-        self.text = nnx.Variable(
-            encode_text(
-                model / "text_backbone",
-                bert,
-                prompt.token_ids,
-                prompt.positions,
-                prompt.attention_bias,
-            )
-        )
+        self.text = nnx.Variable(encode_text(model / "text_backbone", bert, prompt.text))
         self.text_projection = Linear(model / "text_projection", bert.hidden_size, width)
         self.backbone = Swin(model / "backbone.conv_encoder.model", swin)
         self.neck = Neck(
@@ -109,18 +101,19 @@ class GroundingDino(nnx.Module):
         tokens = jnp.concatenate([level.reshape(-1, level.shape[-1]) for level in levels])
         positions = jnp.concatenate(
             [
-                grid_embedding(*level.shape, self.temperature) + embedding
+                grid_embedding(level, self.temperature) + embedding
                 for level, embedding in zip(levels, self.level_embedding[...], strict=True)
             ]
         )
         text = self.text_projection(self.text[...])
-        text_positions = sine_embedding(self.prompt.positions, text.shape[-1])
+        _, phrase_positions, phrase_bias = map(jnp.asarray, self.prompt.text)
+        text_positions = sine_embedding(phrase_positions, text.shape[-1])
 
         def apply(layer: EncoderLayer, carry: tuple[Tokens, Tokens]) -> tuple[Tokens, Tokens]:
             tokens, text = layer.fusion(*carry)
             return (
                 layer.image_layer(tokens, positions, pyramid),
-                layer.text_layer(text, text_positions, self.prompt.attention_bias),
+                layer.text_layer(text, text_positions, phrase_bias),
             )
 
         return Memory(*scan_layers(apply, self.encoder, (tokens, text)), pyramid)
@@ -136,7 +129,7 @@ class GroundingDino(nnx.Module):
             scores=jax.nn.sigmoid(class_logits.max(-1)),
             class_logits=class_logits,
             features=features,
-            class_embeddings=(spans / spans.sum(-1, keepdims=True)) @ memory.text,
+            class_embeddings=spans @ memory.text / spans.sum(-1, keepdims=True),
         )
 
     def token_logits(self, features: Tokens, text: Tokens) -> Float[Array, "queries tokens"]:
@@ -175,11 +168,6 @@ def load_grounding_dino(
     if sizes.num_feature_levels < len(swin.out_indices):
         raise config.error("num_feature_levels is less than the number of backbone outputs.")
     prompt = build_prompt(load_tokenizer(checkpoint.folder), classes, sizes.max_text_len)
-    if (
-        prompt.token_ids.max() >= bert.vocab_size
-        or prompt.positions.max() >= bert.max_position_embeddings
-    ):
-        raise config.error("the tokenizer gives ids or positions that the text model lacks.")
     with checkpoint.weights(dtype) as weights:
         network = GroundingDino(weights, sizes, swin, bert, classes, prompt)
     if not np.isfinite(network.text[...]).all():

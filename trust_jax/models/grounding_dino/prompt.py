@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import tokenizers
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
 from trust_jax.errors import InputError
+from trust_jax.models.bert import Text
 
 # [CLS], [SEP], "." and "?" in BERT's vocabulary. transformers fixes these ids in the model too.
 _DELIMITERS = (101, 102, 1012, 1029)
@@ -19,15 +20,11 @@ class Prompt(NamedTuple):
     """The tokens of "first class. second class."
 
     Attributes:
-        token_ids: With [CLS] first and [SEP] last.
-        positions: Each token's place within its phrase.
-        attention_bias: Zero between tokens of one phrase, and minus infinity between others.
+        text: BERT's input. Positions count, and tokens attend, only within their own phrase.
         spans: Which tokens spell each class.
     """
 
-    token_ids: Int[np.ndarray, " tokens"]
-    positions: Int[np.ndarray, " tokens"]
-    attention_bias: Float[np.ndarray, "tokens tokens"]
+    text: Text
     spans: Bool[np.ndarray, "classes tokens"]
 
 
@@ -67,17 +64,15 @@ def build_prompt(
             raise InputError(f"Class {name!r} has no characters that the model can read.")
         if _UNKNOWN_TOKEN in np.array(encoding.tokens)[span]:
             logging.getLogger(__name__).warning("The model's vocabulary cannot spell %r.", name)
-    token_ids = np.array(encoding.ids)
-    return Prompt(token_ids, *_phrase_structure(token_ids), spans)
+    return Prompt(_in_phrases(np.array(encoding.ids)), spans)
 
 
-def _phrase_structure(
-    token_ids: Int[np.ndarray, " tokens"],
-) -> tuple[Int[np.ndarray, " tokens"], Float[np.ndarray, "tokens tokens"]]:
+def _in_phrases(token_ids: Int[np.ndarray, " tokens"]) -> Text:
     """A phrase runs up to and including a delimiter. Any other token stands alone."""
     indices = np.arange(len(token_ids))
     phrase_starts, start = indices.copy(), 0
-    for end in np.flatnonzero(np.isin(token_ids[:-1], _DELIMITERS)):
+    for end in np.flatnonzero(np.isin(token_ids[:-1], _DELIMITERS)).tolist():
         phrase_starts[start : end + 1], start = start, end + 1
     same_phrase = phrase_starts[:, None] == phrase_starts
-    return indices - phrase_starts, np.where(same_phrase, 0, -np.inf).astype(np.float32)
+    attention_bias = np.where(same_phrase, 0, -np.inf).astype(np.float32)
+    return Text(token_ids, indices - phrase_starts, attention_bias)
