@@ -1,43 +1,77 @@
 """Undoes fog and darkness before a network sees the picture, and leaves good footage alone.
 
-Fog lays a veil over the scene, which lifts its black level, most where it is far away. Darkness
-lowers its white level and crowds its tones near black. Each step measures these levels on a
-fixed lattice of samples and maps them back to the full range.
+Fog lays a veil over the scene that lifts its black level, most where the scene is far away.
+Darkness lowers the white level, crowds the tones near black and tints them. Each step measures
+these levels on a lattice of samples, filters them over time, and maps them to the full range.
 """
 
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, UInt8
 
-from trust_jax.errors import unknown_name
+from trust_jax.errors import InputError, unknown_name
+from trust_jax.filters.arrays import einsum
 from trust_jax.settings import Settings, checked, number
+from trust_jax.types import Image
 
-Pixels = UInt8[Array, "height width 3"]
+_Pixels = UInt8[Array, "height width 3"]
 
-_STEP = 1 / 255
-_HAND_OVER = 0.06  # How far past its threshold a level must be for the full correction.
+_GRID = 16  # Tiles along each side of the picture.
+_TILE = 8  # Samples along each side of a tile.
+_VEIL_TILES = 5  # A square of this many tiles a side is taken to hold something black.
+_OUTLIERS = 0.05  # The share of tiles that lamps and captions may spoil.
+_LEVEL = 1 / 255
+_HAND_OVER = 0.05  # How far past its threshold a level must be for the full correction.
+_FOOTROOM = 0.04  # Where black lands: cameras leave it a little above zero.
+_MIN_GAMMA = 0.4
+_MAX_TINT = 1.4
+_UNTIMED_INTERVAL = 0.1
 
 
 class ExposureSettings(Settings):
     """Levels run from 0 to 1. docs/exposure.md explains each setting."""
 
-    fog_level: float = number(0.16)
-    dark_level: float = number(0.28)
-    target_brightness: float = number(0.42, within=(0.1, 0.9))
-    max_gain: float = number(10.0, within=(1, 255))
+    fog_level: float = number(0.18)
+    dark_level: float = number(0.3)
+    target_mean: float = number(0.4)
+    max_gain: float = number(12.0, within=(1, 255))
+    tolerated_noise: float = number(0.02, within=(1e-3, 1))
+    memory_seconds: float = number(0.25, within=(0, 3600))
 
 
 class Levels(NamedTuple):
-    black: Float[Array, ""]
+    """What is known of the light. Fog and darkness are 0 in good footage and at most 1."""
+
+    fog: Float[Array, ""]
+    darkness: Float[Array, ""]
+    black: Float[Array, "grid grid"]
     white: Float[Array, ""]
-    brightness: Float[Array, ""]
+    balance: Float[Array, " 3"]
+    gamma: Float[Array, ""]
+    noise: Float[Array, ""]
 
 
 class ExposureState(NamedTuple):
+    """Its shapes do not depend on the picture's size.
+
+    Attributes:
+        levels: The filtered estimate.
+        layout: The last frame's tile means, which reveal a cut.
+        time: The last frame's.
+        strength: How much of the correction the last frame got; at 0 it came back untouched.
+    """
+
     settings: ExposureSettings
     levels: Levels
+    layout: Float[Array, "grid grid"]
+    time: Float[Array, ""]
+    strength: Float[Array, ""]
 
 
 def init(**settings: Any) -> ExposureState:
@@ -46,23 +80,176 @@ def init(**settings: Any) -> ExposureState:
     for name in settings.keys() - fields.keys():
         raise unknown_name("exposure setting", name, fields)
     chosen = ExposureSettings(**{key: checked(fields[key], settings[key]) for key in settings})
-    return jax.tree.map(jnp.float32, ExposureState(chosen, Levels(0, 1, 0.5)))
+    zero, one, tiles = jnp.zeros(()), jnp.ones(()), jnp.zeros((_GRID, _GRID))
+    levels = Levels(zero, zero, tiles, one, jnp.ones(3), one, zero)
+    # No picture resembles a blank layout, so the first frame counts as a cut.
+    return jax.tree.map(jnp.float32, ExposureState(chosen, levels, tiles, zero, zero))
 
 
 @jax.jit
 def step(
-    state: ExposureState, image: Pixels, time: float | None = None
-) -> tuple[ExposureState, Pixels]:
-    """Returns the next state and the corrected picture."""
-    settings = state.settings
-    samples = image[:: -(-image.shape[0] // 64), :: -(-image.shape[1] // 64)] * _STEP
-    black, white = jnp.quantile(samples, jnp.array([0.005, 0.995]))
-    levels = Levels(black, white, samples.mean())
-    excess = jnp.maximum(black - settings.fog_level, settings.dark_level - levels.brightness)
-    strength = jnp.clip(excess / _HAND_OVER, 0, 1) * (white - black > 0.05)
-    span = jnp.maximum(white - black, 1 / settings.max_gain)
-    mean = jnp.clip((levels.brightness - black) / span, 0.01, 0.99)
-    gamma = jnp.clip(jnp.log(settings.target_brightness) / jnp.log(mean), 0.4, 1)
-    tones = jnp.arange(256) * _STEP
-    curve = tones + strength * (jnp.clip((tones - black) / span, 0, 1) ** gamma - tones)
-    return state._replace(levels=levels), jnp.rint(255 * curve).astype(jnp.uint8)[image]
+    state: ExposureState, image: _Pixels | Image, time: ArrayLike | None = None
+) -> tuple[ExposureState, _Pixels]:
+    """Returns the next state and the corrected picture. `time` is in seconds."""
+    if image.dtype != jnp.uint8 or image.shape[2:] != (3,) or not image.size:
+        found = f"{image.dtype} {list(image.shape)}"
+        raise InputError(f"An image must be a uint8 array [height, width, 3], not {found}.")
+    image, settings = jnp.asarray(image), state.settings
+    now = jnp.float32(math.nan if time is None else time)
+    samples, noise = _sample(image)
+    grey = _tiled(samples.mean(-1))
+    layout = grey.mean(-1)
+
+    weight = _weight_of_news(state, layout, now)
+    levels = jax.tree.map(
+        lambda old, new: (1 - weight) * old + weight * new,
+        state.levels,
+        _measure(settings, samples, noise),
+    )
+    strength = jnp.clip(jnp.maximum(levels.fog, levels.darkness), 0, 1) * _shows_a_scene(grey)
+    rows = jax.lax.cond(
+        strength > 0,
+        lambda: _correct(settings, levels, strength, image),
+        lambda: image.reshape(len(image), -1),
+    )
+    return ExposureState(settings, levels, layout, now, strength), rows.reshape(image.shape)
+
+
+def corrected(
+    frames: Iterable[tuple[float, Image]], **settings: Any
+) -> Iterator[tuple[float, Image]]:
+    """Runs `step` over a stream of (time, image), as `read_video` yields them."""
+    state = init(**settings)
+    for time, image in frames:
+        state, pixels = step(state, image, time)
+        yield time, np.asarray(pixels)
+
+
+def _sample(image: _Pixels) -> tuple[Float[Array, "side side 3"], Float[Array, ""]]:
+    """Returns the means of 2x2 patches between any black bars, and the noise's deviation."""
+    side = _GRID * _TILE
+    centres = (np.arange(side, dtype=np.float32) + 0.5) / side
+    rows, columns = ((centres * length).astype(np.int32) for length in image.shape[:2])
+    whole = image[rows[:, None], columns].mean(-1, jnp.float32) * _LEVEL
+
+    def between_bars(lines: Float[Array, "side side"], positions: np.ndarray) -> Array:
+        is_picture = (lines.max(1) > 0.1) | (jnp.ptp(lines, axis=1) > 2.5 * _LEVEL)
+        first, last = (jnp.asarray(positions[::d])[is_picture[::d].argmax()] for d in (1, -1))
+        starts = first + (centres * (last - first)).astype(jnp.int32)
+        return jnp.minimum(starts + np.arange(2)[:, None], last)
+
+    top, bottom = between_bars(whole, rows)
+    left, right = between_bars(whole.T, columns)
+    a, b, c, d = (
+        jnp.float32(image[y[:, None], x]) * _LEVEL for y in (top, bottom) for x in (left, right)
+    )
+    # The diagonal Haar detail is mostly noise, and the median passes over textured tiles.
+    detail = _tiled(jnp.square((a - b - c + d) / 2).mean(-1)).mean(-1)
+    return (a + b + c + d) / 4, jnp.sqrt(jnp.median(detail))
+
+
+def _measure(
+    settings: ExposureSettings, samples: Float[Array, "side side 3"], noise: Float[Array, ""]
+) -> Levels:
+    """Returns one frame's own levels."""
+    darkest = _tiled(samples.min(-1)).min(-1)
+    floor = jnp.quantile(darkest, _OUTLIERS)
+    white = jnp.quantile(_tiled(samples.max(-1)).max(-1), 1 - _OUTLIERS)
+    sparse = samples[1::4, 1::4]
+    # Unlike the mean, this is fooled neither by deep shade at noon nor by a bright sky at dusk.
+    brightness = jnp.quantile(sparse.mean(-1), 0.7)
+    fog = jnp.minimum((floor - settings.fog_level) / _HAND_OVER, 1)
+    darkness = jnp.minimum((settings.dark_level - brightness) / _HAND_OVER, 1)
+
+    # The dark channel prior (He, Sun and Tang, 2009), over windows far larger than any object.
+    veil = -jax.lax.reduce_window(
+        -darkest, -jnp.inf, jax.lax.max, (_VEIL_TILES,) * 2, (1, 1), "SAME"
+    )
+    black = floor + jnp.maximum(fog, 0) * (_spread(veil, _GRID, _GRID, _VEIL_TILES / 3) - floor)
+
+    sparse_black = _spread(black, *sparse.shape[:2])[..., None]
+    tones = jnp.clip((sparse - sparse_black) * _gain(settings, sparse_black, white), 0, 1)
+    # The light of dusk and of street lamps is coloured, while a scene averages to grey.
+    means = tones.mean((0, 1)) + _LEVEL
+    balance = jnp.clip(means.mean() / means, 1 / _MAX_TINT, _MAX_TINT) ** jnp.maximum(darkness, 0)
+    gammas = jnp.linspace(1, _MIN_GAMMA, 7, dtype=jnp.float32)
+    lifted = _develop(tones * balance, gammas[:, None, None, None]).mean((1, 2, 3))
+    gamma = jnp.interp(settings.target_mean, lifted, gammas)
+    return Levels(fog, darkness, black, white, balance, gamma, noise)
+
+
+def _weight_of_news(
+    state: ExposureState, layout: Float[Array, "grid grid"], now: Float[Array, ""]
+) -> Float[Array, ""]:
+    """Returns the filter's gain: it grows with the time passed, and is 1 at a cut."""
+    interval = jnp.nan_to_num(now - state.time, nan=_UNTIMED_INTERVAL)
+    kept = jnp.where(interval > 0, jnp.exp(-interval / state.settings.memory_seconds), 0)
+    contrast = jnp.minimum(layout.std(), state.layout.std()) + _LEVEL
+    change = jnp.abs(layout - state.layout).mean() / contrast
+    return 1 - kept * (1 - _ramp(change, 0.15, 0.3))
+
+
+def _shows_a_scene(grey: Float[Array, "grid grid samples"]) -> Float[Array, ""]:
+    """Returns 0 for a blank frame, however noisy or unevenly lit, and 1 for a scene.
+
+    Noise averages out within a tile, and a gradient has no curvature from one tile to the next.
+    """
+    curvature = sum(jnp.mean(jnp.diff(grey.mean(-1), 2, axis) ** 2) for axis in (0, 1)) / 12
+    return _ramp(jnp.sqrt(curvature / (grey.var(-1).mean() + _LEVEL**2)), 0.17, 0.25)
+
+
+def _correct(
+    settings: ExposureSettings, levels: Levels, strength: Float[Array, ""], image: _Pixels
+) -> UInt8[Array, "height 3*width"]:
+    """Works on rows of interleaved colours: on a CPU, any last axis of three is 10x slower."""
+    height, width, _ = image.shape
+    pixels = jnp.float32(image.reshape(height, -1)) * _LEVEL
+    black = _spread(levels.black, height, 3 * width)
+    gain = _gain(settings, black, levels.white)
+    # Wiener's rule: smooth as far as the amplified noise outweighs what a network tolerates.
+    noise_power = (gain * levels.noise) ** 2
+    smoothing = noise_power / (noise_power + settings.tolerated_noise**2)
+    denoised = pixels + smoothing * (_blur(image) - pixels)
+    balance = einsum("c,cx->x", levels.balance, np.tile(np.eye(3, dtype=np.float32), width))
+    tones = _develop((denoised - black) * gain * balance, levels.gamma)
+    blended = pixels + strength * (tones - pixels)
+    return jnp.rint(blended * 255).astype(jnp.uint8)
+
+
+def _gain(settings: ExposureSettings, black: Array, white: Array) -> Array:
+    return 1 / jnp.maximum(white - black, 1 / settings.max_gain)
+
+
+def _develop(tones: Array, gamma: Array) -> Array:
+    return _FOOTROOM + (1 - _FOOTROOM) * jnp.exp(gamma * jnp.log(jnp.clip(tones, 0, 1)))
+
+
+def _blur(image: _Pixels) -> Float[Array, "height 3*width"]:
+    """The binomial filter whose deviation is one pixel."""
+    height, width, _ = image.shape
+    taps = list(enumerate((1, 4, 6, 4, 1)))
+    padded = jnp.pad(image, ((2, 2), (2, 2), (0, 0)), "edge").reshape(height + 4, -1)
+    down = sum(tap * jnp.uint16(padded[i : i + height]) for i, tap in taps)
+    across = sum(tap * down[:, 3 * i : 3 * (i + width)] for i, tap in taps)
+    return jnp.float32(across) * (_LEVEL / 256)
+
+
+def _spread(
+    tiles: Float[Array, "grid grid"], height: int, width: int, deviation: float = 0.6
+) -> Float[Array, "height width"]:
+    """Resamples one value per tile with a Gaussian kernel, whose `deviation` is in tiles."""
+
+    def weights(length: int) -> np.ndarray:
+        offsets = (np.arange(length)[:, None] + 0.5) * _GRID / length - 0.5 - np.arange(_GRID)
+        kernel = np.exp(-0.5 * (offsets / deviation) ** 2)
+        return (kernel / kernel.sum(1, keepdims=True)).astype(np.float32)
+
+    return einsum("yi,ij,xj->yx", weights(height), tiles, weights(width))
+
+
+def _tiled(samples: Float[Array, "side side"]) -> Float[Array, "grid grid samples"]:
+    return samples.reshape(_GRID, _TILE, _GRID, _TILE).swapaxes(1, 2).reshape(_GRID, _GRID, -1)
+
+
+def _ramp(value: Array, low: float, high: float) -> Array:
+    return jnp.clip((value - low) / (high - low), 0, 1)
