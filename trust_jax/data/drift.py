@@ -85,6 +85,20 @@ def _rain(image: Image, level: float, rng: np.random.Generator) -> _Pixels:
     return scene + cover * (0.85 - scene)
 
 
+def _snow(image: Image, level: float, rng: np.random.Generator) -> _Pixels:
+    """A paler scene behind soft flakes."""
+    height, width, _ = image.shape
+    count = round(level * height * width / 150)
+    centres = rng.uniform(0, [width, height], (count, 2))
+    radii = height * rng.uniform(0.001, 0.005, count)
+    flakes = PIL.Image.new("L", (width, height))
+    draw = ImageDraw.Draw(flakes)
+    for centre, radius, opacity in zip(centres, radii, rng.integers(120, 256, count), strict=True):
+        draw.circle(centre.tolist(), radius, fill=int(opacity))
+    cover = 1 - (1 - 0.3 * level) * (1 - _blurred(np.asarray(flakes), 0.7)[..., None])
+    return _unit(image) + cover * (0.95 - _unit(image))
+
+
 def _noise(image: Image, level: float, rng: np.random.Generator) -> _Pixels:
     return _unit(image) + 0.2 * level * _normal(image, rng)
 
@@ -114,6 +128,7 @@ DRIFTS: dict[str, Callable[[Image, float, np.random.Generator], _Pixels]] = {
     "fog": _fog,
     "night": _night,
     "rain": _rain,
+    "snow": _snow,
     "noise": _noise,
     "blur": _blur,
 }
