@@ -78,10 +78,10 @@ class Weights:
 class Checkpoint:
     """A model in the format of transformers' `save_pretrained`, in a folder or on the hub."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         path = Path(model).expanduser()
         self._hub_id = None if path.exists() else str(model)
-        self.folder = _download(self._hub_id, _SETTINGS_FILES) if self._hub_id else path
+        self.folder = _download(self._hub_id, _SETTINGS_FILES, revision) if self._hub_id else path
         if not (self.folder / "config.json").is_file():
             raise InputError(f"Model {str(model)!r} is not a folder with a config.json.")
         self.config = Config.read(self.folder / "config.json")
