@@ -194,7 +194,7 @@ def test_resuming_after_ctrl_c_equals_an_uninterrupted_run(detect, detector, eve
     detect(every, out="whole")
     all_times, detector.times = detector.times, []
     detector.before_frame = raising(KeyboardInterrupt(), at=0.75)
-    detect(every, status=130)
+    assert "--resume" in detect(every, status=130)
     assert read_results(OUT).num_frames == len(list(read_video(OUT / "annotated.mp4"))) == 8
     detector.before_frame = lambda time: None
     for _ in range(2):  # The second finds nothing left to do.

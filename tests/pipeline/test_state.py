@@ -34,3 +34,9 @@ def test_other_files_are_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "s.npz", **arrays)
     with pytest.raises(InputError, match=message):
         load_state(tmp_path / "s.npz", {})
+
+
+def test_a_state_with_another_choice_is_refused(tmp_path):
+    save_state(tmp_path / "s.npz", make_adapter("vanilla", scoring="paper").init(SPEC))
+    with pytest.raises(InputError, match="paper, which here is objectness"):
+        load_state(tmp_path / "s.npz", make_adapter("vanilla").init(SPEC))

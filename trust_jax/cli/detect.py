@@ -87,6 +87,10 @@ def main(arguments: list[str]) -> None:
         overwrite=FLAGS.overwrite,
     )
     inputs = [Path(argument) for argument in arguments]
-    for folder, frames in detect(inputs, Path(FLAGS.out).expanduser(), options).items():
+    try:
+        done = detect(inputs, Path(FLAGS.out).expanduser(), options)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Interrupted. The same command with --resume carries on.") from None
+    for folder, frames in done.items():
         written = (name for name in (VIDEO, DETECTIONS, RUN) if (folder / name).exists())
         print(f"Wrote {frames} frames to {folder}: {', '.join(written)}")

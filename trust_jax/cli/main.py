@@ -35,8 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{error}", 1)
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error}", 1)
-    except KeyboardInterrupt:
-        return _fail("Interrupted.", _INTERRUPTED)
+    except KeyboardInterrupt as error:
+        return _fail(f"{error}" or "Interrupted.", _INTERRUPTED)
     return 0
 
 

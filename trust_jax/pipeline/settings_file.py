@@ -26,6 +26,8 @@ def read_settings(path: Path) -> tuple[str | None, dict[str, Any]]:
         raise InputError(f'{path}: "method" must be a name, not {method!r}.')
     if not isinstance(settings, dict):
         raise InputError(f'{path}: "settings" must be an object, not {settings!r}.')
+    if "name" in settings:  # It would collide with the first argument of `make_adapter`.
+        raise InputError(f'{path}: "name" is not a setting. Choose the method with "method".')
     if content and settings is not content:
         logger.warning('%s: ignoring %s, outside "settings".', path, ", ".join(content))
     return method, settings

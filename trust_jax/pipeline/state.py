@@ -1,5 +1,6 @@
 """Saves a method's state and loads it back, without pickles."""
 
+import itertools
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,12 +16,13 @@ from trust_jax.errors import InputError
 State = TypeVar("State")
 
 VERSION = 1
-_VERSION_KEY = "state_version"
+_VERSION_KEY, _STATIC_KEY = "state_version", "static_values"
 
 
 def save_state(path: str | os.PathLike, state: Any) -> None:
     """Writes `state` to the `.npz` file `path`, which appears whole or not at all."""
-    npz.write_npz(Path(path), {_VERSION_KEY: VERSION, **_named_leaves(state)})
+    static = np.array(_static_values(jax.tree.structure(state)), str)
+    npz.write_npz(Path(path), {_VERSION_KEY: VERSION, _STATIC_KEY: static, **_named_leaves(state)})
 
 
 def load_state(path: str | os.PathLike, like: State) -> State:
@@ -28,12 +30,13 @@ def load_state(path: str | os.PathLike, like: State) -> State:
 
     Args:
         path: The file.
-        like: A state of the same method and sizes, such as `adapter.init(spec)`.
+        like: A state of the same method, sizes and choices, such as `adapter.init(spec)`.
     """
     stored = npz.open_npz(Path(path))
     if _VERSION_KEY not in stored:
         raise InputError(f"{path} is not a saved state.")
     check_version(path, stored.pop(_VERSION_KEY).read().tolist(), VERSION)
+    static = stored.pop(_STATIC_KEY).read().tolist() if _STATIC_KEY in stored else []
     expected = _named_leaves(like)
     for name in sorted(stored.keys() | expected.keys()):
         found, wanted = _describe(stored.get(name)), _describe(expected.get(name))
@@ -42,6 +45,9 @@ def load_state(path: str | os.PathLike, like: State) -> State:
                 f"{path} was saved for another method, detector or capacity: "
                 f"{name} is {found} there and {wanted} here."
             )
+    for found, wanted in itertools.zip_longest(static, _static_values(jax.tree.structure(like))):
+        if found != wanted:
+            raise InputError(f"{path} was saved with a setting of {found}, which here is {wanted}.")
     leaves = [jnp.asarray(stored[name].read()) for name in expected]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
@@ -51,6 +57,13 @@ def _named_leaves(state: Any) -> dict[str, np.ndarray]:
         f"state{jax.tree_util.keystr(path)}": np.asarray(jnp.asarray(leaf))
         for path, leaf in jax.tree.leaves_with_path(state)
     }
+
+
+def _static_values(structure: Any) -> list[str]:
+    """Returns the settings that live in a pytree's structure rather than in its leaves."""
+    _, own = structure.node_data() or (None, None)
+    plain = [str(value) for value in jax.tree.leaves(own) if isinstance(value, str | int | float)]
+    return plain + [value for child in structure.children() for value in _static_values(child)]
 
 
 def _describe(array: npz.AnyArray | None) -> str:
