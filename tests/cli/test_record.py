@@ -1,5 +1,6 @@
 import json
 import socket
+import tarfile
 from pathlib import Path
 
 import chex
@@ -86,6 +87,20 @@ def test_videos_are_found_in_the_usual_layouts(record):
     expected = {"clip.a.npz": 2, "drive.npz": 3, "k/0.npz": 1, "k/1.npz": 1, "mot.npz": 2}
     assert lengths("out") == expected
     assert load_recording("out/mot.npz").image_sizes.tolist() == [[8, 4], [6, 4]]
+
+
+def test_shift_is_recorded_straight_from_its_archive(record, video):
+    folder = Path("shift/continuous/videos/1x/val/front")
+    folder.mkdir(parents=True)
+    with tarfile.open(folder / "img.tar", "w") as archive:
+        archive.add(video, "028b-3dfe.mp4")
+    frames = [
+        {"name": f"{i:08}_img_front.jpg", "videoName": "028b-3dfe", "frameIndex": i, "labels": []}
+        for i in range(12)
+    ]
+    (folder / "det_2d.json").write_text(json.dumps({"frames": frames}))
+    record("shift", "--out=out")
+    assert lengths("out") == {"028b-3dfe.npz": 12}
 
 
 def test_drift_deepens_over_the_video(record, video):

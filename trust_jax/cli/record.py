@@ -18,7 +18,7 @@ def define_flags() -> None:
     flags.DEFINE_string("out", None, "An .npz file, or a folder for one recording per video.")
     shared_flags.define_detector_flags()
     shared_flags.define_frame_flags()
-    flags.DEFINE_string("drift", None, "Add synthetic fog, night, rain, noise or blur.")
+    flags.DEFINE_string("drift", None, "Add synthetic fog, night, rain, snow, noise or blur.")
     flags.DEFINE_string("drift_profile", "ramp", "How the drift moves: ramp or out_and_back.")
     flags.DEFINE_bool("overwrite", False, "Replace recordings that exist.")
     shared_flags.define_host_flags()

@@ -78,6 +78,7 @@ def _describe(source: Source, options: Options) -> dict[str, Any]:
         "model": origin.pop("detector") or None,
         **origin,
         "fps": source.fps,
+        "image_size": options.image_size,
         "detect_every": options.detect_every,
         "max_frames": options.max_frames,
         "method": options.method,

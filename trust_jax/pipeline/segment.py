@@ -1,0 +1,99 @@
+"""The segmentation job: pictures in; masks, overlays and the adapted model out."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import trust_jax
+from trust_jax.data.masks import Mask
+from trust_jax.models.segmenter import DEFAULT_MODEL, load_segmenter, save_segmenter
+from trust_jax.pipeline import segment_results as results
+from trust_jax.pipeline.destination import Destination
+from trust_jax.pipeline.prefetch import prefetch
+from trust_jax.pipeline.progress import progress
+from trust_jax.pipeline.segment_inputs import Picture, label_scheme, open_pictures
+from trust_jax.segmentation.methods import DEFAULT_METHOD, make_segmentation_adapter
+from trust_jax.segmentation.state import State, adapted_segmenter
+from trust_jax.segmentation.steps import Prediction, detailed_step
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The flags of `trust-jax segment`, which docs/segmentation.md describes."""
+
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    size: tuple[int, int] | None = None
+    method: str = DEFAULT_METHOD
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    labels: Path | None = None
+    max_frames: int | None = None
+    overwrite: bool = False
+
+
+def segment(
+    images: Path, out: Path, options: Options, score: Callable[[Prediction, Mask], None]
+) -> dict[str, Any]:
+    """Adapts to the pictures in order, and returns what it wrote in `run.json`.
+
+    `score` is called for each picture that has labels. The method never sees them.
+    """
+    adapter = make_segmentation_adapter(options.method, **options.settings)
+    source = open_pictures(images, options.labels, options.max_frames)
+    inputs = [images, Path(options.model).expanduser(), *filter(None, [options.labels])]
+    results.check_folder(out, inputs, overwrite=options.overwrite)
+    state = adapter.init(
+        load_segmenter(options.model, size=options.size, revision=options.revision)
+    )
+    spec = state.source.spec
+    source.check(label_scheme(spec))
+    run = {
+        "versions": {module.__name__: module.__version__ for module in (trust_jax, jax)},
+        "input": str(images),
+        "model": options.model,
+        "size": spec.shape[::-1],
+        "classes": spec.class_names,
+        "method": options.method,
+        "settings": state.settings.in_effect(),
+    }
+
+    # Reading, the network and writing overlap.
+    ahead = prefetch(_steps(state, prefetch(source.read(label_scheme(spec)))), depth=1)
+    steps = progress(ahead, source.total, str(images))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.closing(steps))
+        first = next(steps)  # Nothing is touched until a picture has worked.
+        stack.enter_context(Destination(out).lock())
+        results.check_folder(out, inputs, overwrite=options.overwrite)  # Time has passed.
+        results.clear_folder(out)
+        results.write_run(out, run | {"complete": False})
+        writer = stack.enter_context(contextlib.closing(results.MaskWriter(out, source.fps)))
+        frames = skipped = 0
+        for picture, state, prediction in itertools.chain([first], steps):  # noqa: B007
+            writer.write(picture, np.asarray(prediction.mask, np.uint8))
+            if picture.labels is not None:
+                score(prediction, picture.labels)
+            frames, skipped = frames + 1, skipped + int(np.isnan(prediction.loss))
+        if skipped:
+            logger.warning("%d of %d steps were not finite and taught nothing.", skipped, frames)
+        save_segmenter(adapted_segmenter(state), out / results.MODEL)
+        run |= {"frames": frames, "skipped_updates": skipped, "complete": True}
+        results.write_run(out, run)
+    return run
+
+
+def _steps(
+    state: State, pictures: Iterable[Picture]
+) -> Iterator[tuple[Picture, State, Prediction]]:
+    for picture in pictures:
+        state, prediction = detailed_step(state, picture.image)
+        yield picture, state, prediction
