@@ -53,7 +53,7 @@ def read_detection_file(
     """
     path = Path(path)
     content = text.read_text(path)
-    if not text.is_json(content):
+    if not text.is_json(content, path):
         contents = _read_mot(content, path, classes)
     else:
         results = text.parse_json(content, path)

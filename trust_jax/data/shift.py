@@ -23,9 +23,9 @@ CLASS_NAMES = ("pedestrian", "car", "truck", "bus", "motorcycle", "bicycle")
 """The paper's prompt."""
 
 FPS = 10.0
+LABELS = "det_2d.json"
 
 _PAPER_SPLIT = Path("continuous/videos/1x/val/front")
-_LABELS = "det_2d.json"
 _FORMS = [
     f"{stem}{suffix}"
     for stem in ("img", "img_decompressed")
@@ -48,7 +48,7 @@ def find_shift(root: Path) -> Path | None:
     """Returns the folder with det_2d.json: `root`, or the paper's split anywhere on its way."""
     parts = _PAPER_SPLIT.parts
     candidates = (root.joinpath(*parts[depth:]) for depth in reversed(range(len(parts) + 1)))
-    return next((folder for folder in candidates if (folder / _LABELS).is_file()), None)
+    return next((folder for folder in candidates if (folder / LABELS).is_file()), None)
 
 
 def read_shift(folder: Path) -> dict[str, ShiftSequence]:
@@ -66,7 +66,7 @@ def read_shift(folder: Path) -> dict[str, ShiftSequence]:
             members[member.parent.name].append(member)
 
     sequences = {}
-    for name, labels in read_label_set(folder / _LABELS).items():
+    for name, labels in read_label_set(folder / LABELS).items():
         if name not in members:
             raise InputError(f"{store} lacks sequence {name}. Is the download complete?")
         videos = [member for member in members[name] if member.suffix == ".mp4"][:1]

@@ -42,8 +42,8 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def is_json(text: str) -> bool:
-    return text.lstrip().startswith(("{", "["))
+def is_json(text: str, path: Path) -> bool:
+    return path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
 
 
 def parse_json(text: str, path: Path) -> Any:
@@ -54,11 +54,11 @@ def parse_json(text: str, path: Path) -> Any:
 
 
 def parse_table(text: str, path: Path) -> list[Row]:
-    """Splits lines at semicolons, commas, tabs or spaces, leaving out blanks and # comments."""
+    """Splits lines at semicolons, commas, tabs or spaces, leaving out blanks and "# " comments."""
     lines = {
         number: line.strip()
         for number, line in enumerate(text.splitlines(), start=1)
-        if line.strip(' \t,;"') and not line.lstrip().startswith("#")
+        if line.strip(' \t,;"') and not line.lstrip().startswith("# ")
     }
     last_line = next(reversed(lines.values()), "")
     delimiter = next((mark for mark in ";\t," if mark in last_line), " ")

@@ -78,8 +78,8 @@ def _replay_alike(
     for chunks in prefetch(itertools.zip_longest(*lanes), depth=1):
         inputs = by_lane(_batch(chunks, length))
         states, detections = _advance(adapters[0].step, mesh, fresh, states, *inputs)
-        detections = jax.device_get(detections)
-        for message in problems(states).values():
+        detections, health = jax.device_get((detections, states.health))
+        for message in problems(states._replace(health=health)).values():
             _warn_once(message)
         for lane, chunk in enumerate(chunks):
             if chunk is None:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from trust_jax.data.labels.table import Labels
+from trust_jax.data.labels.table import Labels, plain_name
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.types import Detections
 
@@ -105,17 +105,13 @@ def _match_classes(
     requested: Sequence[str], labelled: Sequence[str], class_map: Mapping[str, str]
 ) -> Int[np.ndarray, " requested"]:
     """Returns each requested class's index among the labelled ones, or -1."""
-    index = {_plain(name): position for position, name in enumerate(labelled)}
+    index = {plain_name(name): position for position, name in enumerate(labelled)}
     renames = {}
     for source, target in class_map.items():
-        if _plain(target) in index:
-            renames[_plain(source)] = _plain(target)
-        elif _plain(source) in index and _plain(target) in map(_plain, requested):
-            renames[_plain(target)] = _plain(source)  # Written the other way round.
+        if plain_name(target) in index:
+            renames[plain_name(source)] = plain_name(target)
+        elif plain_name(source) in index and plain_name(target) in map(plain_name, requested):
+            renames[plain_name(target)] = plain_name(source)  # Written the other way round.
         else:
             raise unknown_name("labelled class", target, labelled)
-    return np.array([index.get(renames.get(name, name), -1) for name in map(_plain, requested)])
-
-
-def _plain(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").split())
+    return np.array([index.get(renames.get(name, name), -1) for name in map(plain_name, requested)])

@@ -45,7 +45,7 @@ def count_tracks(alignment: Alignment, predictions: Predictions, threshold: floa
     shown = (predictions.track_id >= 0) & (predictions.score >= threshold)
     found = alignment(predictions.select(shown))
     counts = {}
-    for label in np.flatnonzero(alignment.requested):
+    for label in np.flatnonzero(alignment.requested).tolist():
         sequence = _sequence(alignment, found.select(found.label == label), label)
         counts[found.class_names[label]] = [metric.eval_sequence(sequence) for metric in _METRICS]
     return counts

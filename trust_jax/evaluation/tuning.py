@@ -121,15 +121,26 @@ def split(
     )
 
 
+def search_ranges(state: Any, names: Sequence[str]) -> dict[str, tuple[float, float]]:
+    """Returns the ranges of the named settings of a method's state, or of all that can be swept."""
+    ranges = search_space(state)
+    for name in set(names) - ranges.keys():
+        raise unknown_name("setting to search", name, ranges)
+    return {name: ranges[name] for name in names or ranges}
+
+
+def is_logarithmic(low: float, high: float) -> bool:
+    """Returns whether a range is wide enough to be searched by ratios rather than steps."""
+    return 0 < _LOG_SCALE_RATIO * low <= high
+
+
 def _search(
     benchmark: Benchmark, options: Options
 ) -> tuple[dict[str, float], np.ndarray, np.ndarray]:
     """Returns the best changes found, and each video's score before and after them."""
     state = make_adapter(options.method, **options.settings).init(benchmark.specs[0])
-    ranges = search_space(state)
-    for name in set(options.search) - ranges.keys():
-        raise unknown_name(f"searchable setting of {options.method}", name, ranges)
-    start = {name: settings_of(state)[name] for name in options.search or ranges}
+    ranges = search_ranges(state, options.search)
+    start = {name: settings_of(state)[name] for name in ranges}
     space = {name: _distribution(*ranges[name], value) for name, value in start.items()}
 
     rng = np.random.default_rng(options.seed)
@@ -159,7 +170,7 @@ def _search(
 
 def _distribution(low: float, high: float, start: float) -> BaseDistribution:
     low, high = min(low, start), max(high, start)
-    return FloatDistribution(low, high, log=0 < _LOG_SCALE_RATIO * low <= high)
+    return FloatDistribution(low, high, log=is_logarithmic(low, high))
 
 
 def _scores(benchmark: Benchmark, changes: list[dict[str, float]], options: Options) -> np.ndarray:

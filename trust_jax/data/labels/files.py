@@ -59,7 +59,7 @@ def own_name(path: Path) -> str:
 
 def _read_file(path: Path) -> dict[str, Labels]:
     content = text.read_text(path)
-    if text.is_json(content):
+    if text.is_json(content, path):
         videos = _read_json(text.parse_json(content, path), path)
     else:
         rows = text.parse_frame_table(content, path, mot.MIN_COLUMNS)

@@ -9,6 +9,7 @@ from trust_jax.data.labels.table import Annotation, Labels, Role
 from trust_jax.data.text import parse_table, read_text
 from trust_jax.errors import InputError
 
+_BDD_CLASSES = ("pedestrian", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle")
 _BDD_IGNORED = {"other person": "pedestrian", "other vehicle": "car", "trailer": "truck"}
 """BDD100K's unscored categories, and the class for which each is a region to ignore."""
 
@@ -29,7 +30,7 @@ def read_scalabel(document: Any, path: Path) -> dict[str, Labels]:
     sequence_tags = _read_sequence_table(path.with_name("seq.csv"))
 
     frames: dict[str, dict[int, dict[str, str]]] = collections.defaultdict(dict)
-    annotations = collections.defaultdict(list)
+    annotations: dict[str, list[Annotation]] = collections.defaultdict(list)
     for entry in document["frames"]:
         file_name = PurePosixPath(entry["name"])
         video = str(entry.get("videoName") or entry.get("video_name") or file_name.stem)
@@ -48,9 +49,11 @@ def read_scalabel(document: Any, path: Path) -> dict[str, Labels]:
             if label.get("box2d")
         ]
 
-    declared = (document.get("config") or {}).get("categories") or []
+    declared = _leaf_names((document.get("config") or {}).get("categories") or [])
     found = sorted({str(box.class_name) for boxes in annotations.values() for box in boxes})
-    class_names = list(dict.fromkeys([*_leaf_names(declared), *found]))
+    if not declared and set(found) <= set(_BDD_CLASSES):
+        declared = list(_BDD_CLASSES)  # A class that one video lacks was still labelled in it.
+    class_names = list(dict.fromkeys([*declared, *found]))
     return {
         video: Labels.from_annotations(class_names, annotations[video], video_frames)
         for video, video_frames in frames.items()

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+import unicodedata
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -81,17 +82,19 @@ class Labels:
         """Checks and tabulates a reader's boxes.
 
         Args:
-            class_names: Every class that the annotations name.
+            class_names: Every class that the annotations name. Spellings of one are merged.
             annotations: In any order.
             frames: Each labelled frame's tags. By default, all frames up to the last box.
         """
-        class_index = {name: index for index, name in enumerate(class_names)}
+        spellings = {plain_name(name): name.strip() for name in reversed(class_names)}
+        order = {key: i for i, key in enumerate(dict.fromkeys(map(plain_name, class_names)))}
+        class_index = {name: order[plain_name(name)] for name in class_names}
         track_index: dict[Hashable, int] = {}
         integers, boxes = [], []
         for place, frame, name, box, track, role in sorted(annotations, key=lambda a: a.frame):
             _check_box(place, frame, box)
             track_id = -1 if track is None else track_index.setdefault(track, len(track_index))
-            for label in class_index.values() if name is None else [class_index[name]]:
+            for label in range(len(spellings)) if name is None else [class_index[name]]:
                 integers.append((frame, label, track_id, role))
                 boxes.append(box)
         box_frames, labels, track_ids, roles = np.array(integers, np.int64).reshape(-1, 4).T
@@ -103,7 +106,8 @@ class Labels:
             keys = sorted({key for frame_tags in frames.values() for key in frame_tags})
             tags = {key: np.array([frames[n].get(key, "") for n in numbers]) for key in keys}
         corners = np.array(boxes, np.float64).reshape(-1, 4)
-        return cls(tuple(class_names), numbers, tags, box_frames, corners, labels, track_ids, roles)
+        names = tuple(spellings[key] for key in order)
+        return cls(names, numbers, tags, box_frames, corners, labels, track_ids, roles)
 
     @property
     def has_tracks(self) -> bool:
@@ -141,6 +145,11 @@ class Labels:
         tags = {key: values[frames] for key, values in self.tags.items()}
         columns = self.frame, self.box, self.label, self.track_id, self.role
         return type(self)(self.class_names, self.frames[frames], tags, *(c[rows] for c in columns))
+
+
+def plain_name(name: str) -> str:
+    """Returns the form in which class names are compared: "Traffic_Light " is "traffic light"."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def _ascending(numbers: Int[np.ndarray, " n"]) -> Int[np.ndarray, " kept"]:

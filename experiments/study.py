@@ -1,0 +1,143 @@
+"""What the table, cost and sensitivity scripts share: their data, flags and output files."""
+
+import fnmatch
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from absl import app, flags
+from matplotlib.figure import Figure
+
+import trust_jax
+from trust_jax.cli import label_flags, shared_flags
+from trust_jax.data import shift
+from trust_jax.data.clips import clip_videos
+from trust_jax.data.dataset import LabelledRecording, labelled_recordings
+from trust_jax.data.labels.table import Labels
+from trust_jax.data.storage import check_writable
+from trust_jax.errors import InputError
+from trust_jax.evaluation.benchmark import Benchmark
+from trust_jax.evaluation.report import write_json
+from trust_jax.pipeline.record import record_many
+
+VERSION = 1
+PAPER_MODEL = "IDEA-Research/grounding-dino-base"
+
+FLAGS = flags.FLAGS
+
+
+class Data(NamedTuple):
+    """The videos of a study, and whether they are SHIFT's."""
+
+    videos: list[LabelledRecording]
+    is_shift: bool
+
+    def describe(self) -> str:
+        recording = self.videos[0].load()
+        return (
+            f"{len(self.videos)} recordings of {len({video.clip for video in self.videos})} "
+            f"{'SHIFT sequences' if self.is_shift else 'clips'}; "
+            f"detector: {recording.origin.detector or 'not named in the recordings'}; "
+            f"classes: {', '.join(recording.spec.class_names)}."
+        )
+
+    def benchmark(self) -> Benchmark:
+        return Benchmark(
+            self.videos, label_flags.class_map(), lanes_per_device=FLAGS.lanes_per_device
+        )
+
+
+class Output(NamedTuple):
+    """What a study writes, as NAME.md, NAME.json and NAME.png."""
+
+    markdown: str
+    details: Mapping[str, Any]
+    figure: Figure
+
+
+def run(name: str, study: Callable[[], Output]) -> None:
+    """Runs `study` as an absl program, and writes what it returns to --out."""
+    flags.DEFINE_string(
+        "data", "../shared", "SHIFT's root, or a folder with clips/ and recordings/."
+    )
+    flags.DEFINE_string("out", "out/experiments", "The folder for the table, JSON and plot.")
+    flags.DEFINE_string("videos", "*", "Use only the videos whose names fit this pattern.")
+    flags.DEFINE_string(
+        "recordings", None, "Default: OUT/shift_recordings for SHIFT, else DATA/recordings."
+    )
+    flags.DEFINE_bool("record", True, "Run the detector on SHIFT sequences that lack a recording.")
+    flags.DEFINE_integer("lanes_per_device", None, "Videos replayed at once on each device.", 1)
+    label_flags.define_class_map_flag()
+    shared_flags.define_detector_flags()
+    FLAGS.set_default("model", PAPER_MODEL)
+    FLAGS["model"].help = "The detector for SHIFT: a Hugging Face id or a folder."
+    FLAGS.set_default("classes", list(shift.CLASS_NAMES))
+    shared_flags.define_host_flags()
+
+    def main(argv: list[str]) -> None:
+        if argv[1:]:
+            raise app.UsageError(f"Unexpected argument {argv[1]!r}. Name the data with --data.")
+        try:
+            shared_flags.join_hosts()
+            check_writable(Path(FLAGS.out))
+            _write(name, study())
+        except (InputError, flags.Error) as error:
+            sys.exit(f"{name}: {error}")
+
+    app.run(main)
+
+
+def load_data(wanted: Callable[[Labels], bool] = lambda labels: True) -> Data:
+    """Returns the `wanted` videos of --data. SHIFT is recorded first, as far as it is not yet."""
+    root = Path(FLAGS.data).expanduser()
+    recordings = Path(FLAGS.recordings).expanduser() if FLAGS.recordings else None
+
+    def is_wanted(name: str, labels: Labels) -> bool:
+        return fnmatch.fnmatchcase(name, FLAGS.videos) and wanted(labels)
+
+    if folder := shift.find_shift(root):
+        videos = _shift_videos(folder, recordings or Path(FLAGS.out, "shift_recordings"), is_wanted)
+    elif (root / "clips").is_dir():
+        videos = clip_videos(root, recordings)
+    else:
+        raise InputError(f"{root} holds neither SHIFT nor a clips folder. Choose with --data.")
+    videos = [video for video in videos if is_wanted(video.name, video.labels)]
+    if not videos:
+        raise InputError(f"No video in {root} has the name and conditions asked for.")
+    return Data(videos, folder is not None)
+
+
+def _shift_videos(
+    folder: Path, recordings: Path, is_wanted: Callable[[str, Labels], bool]
+) -> list[LabelledRecording]:
+    if not FLAGS.record:
+        return labelled_recordings([recordings], folder / shift.LABELS)
+    sequences = {
+        name: sequence
+        for name, sequence in sorted(shift.read_shift(folder).items())
+        if is_wanted(name, sequence.labels)
+    }
+    if not sequences:
+        return []
+    choice = shared_flags.detector_choice()
+    streams = {name: sequence.open for name, sequence in sequences.items()}
+    paths = record_many(choice.load(), streams, recordings, choice.origin())
+    return [LabelledRecording(name, name, s.labels, paths[name]) for name, s in sequences.items()]
+
+
+def _write(name: str, output: Output) -> None:
+    if jax.process_index() != 0:
+        return
+    stem = Path(FLAGS.out, name)
+    run = {
+        "command": sys.argv[1:],
+        "versions": {module.__name__: module.__version__ for module in (trust_jax, jax)},
+        "devices": [device.device_kind for device in jax.devices()],
+    }
+    write_json(stem.with_suffix(".json"), {"version": VERSION, **run, **output.details})
+    stem.with_suffix(".md").write_text(output.markdown + "\n", encoding="utf-8")
+    output.figure.savefig(stem.with_suffix(".png"), dpi=120)
+    print(output.markdown)
+    print(f"\nWrote {stem}.md, .json and .png")

@@ -1,0 +1,107 @@
+import json
+
+import numpy as np
+import pytest
+
+from trust_jax.data.detection_files import read_detection_file
+from trust_jax.errors import InputError
+
+DET = "3,-1,11,21,30,40,0.5,-1,-1,-1\n1,-1,1,1,5,5,0.9,-1,-1,-1\n3,-1,2,2,5,5,0.75,-1,-1,-1\n"
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    return path
+
+
+def results(*pairs):
+    box = {"bbox": [10, 20, 30, 40], "score": 0.5}
+    return [{"image_id": image, "category_id": category, **box} for image, category in pairs]
+
+
+def frames_of(recording):
+    return next(recording.chunks(len(recording)))
+
+
+def test_det_txt_keeps_empty_frames_and_counts_from_0(tmp_path, caplog):
+    recording = read_detection_file(write(tmp_path / "det.txt", DET))
+    frames = frames_of(recording)
+    np.testing.assert_allclose(frames.scores, [[0.9, 0], [0, 0], [0.5, 0.75]])
+    assert frames.boxes[2, 0].tolist() == [10, 20, 40, 60]
+    assert (recording.spec.class_names, recording.spec.feature_dim) == (("pedestrian",), 0)
+    assert "no frame rate" in caplog.text
+
+
+def test_seqinfo_describes_the_video_unless_overridden(tmp_path):
+    info = "[Sequence]\nframeRate=14\nseqLength=5\nimWidth=640\nimHeight=480\n"
+    write(tmp_path / "seqinfo.ini", info)
+    path = write(tmp_path / "det/det.txt", DET)
+    recording = read_detection_file(path)
+    assert (len(recording), recording.fps, *recording.image_sizes[0]) == (5, 14, 640, 480)
+    recording = read_detection_file(path, classes=["person"], fps=7, image_size=(9, 8))
+    assert (*recording.spec.class_names, recording.fps, *recording.image_sizes[0]) == (
+        "person",
+        7,
+        9,
+        8,
+    )
+    write(tmp_path / "seqinfo.ini", "frameRate=14")
+    with pytest.raises(InputError, match="seqinfo"):
+        read_detection_file(path)
+
+
+def test_unbounded_scores_keep_their_order(tmp_path):
+    path = write(tmp_path / "det.txt", DET.replace("0.5", "-0.4").replace("0.9", "80"))
+    scores = frames_of(read_detection_file(path)).scores
+    assert 0 < scores[2, 0] < scores[2, 1] < scores[0, 0] <= 1
+
+
+@pytest.mark.parametrize(
+    ("classes", "expected"), [(None, ["3", "1"]), ("ab", ["b", "a"]), ("abcd", ["c", "a"])]
+)
+def test_coco_results_on_their_own(tmp_path, classes, expected):
+    path = write(tmp_path / "r.json", results((1, 3), (2, 1)))
+    recording = read_detection_file(path, classes=classes and list(classes))
+    labels = frames_of(recording).class_probs[:, 0].argmax(axis=-1)
+    assert [recording.spec.class_names[label] for label in labels] == expected
+
+
+def test_coco_results_take_frames_and_names_from_their_labels(tmp_path):
+    images = [{"id": 90 - n, "frame_id": n, "width": 64, "height": 48} for n in range(3)]
+    document = {"info": {"fps": 5}, "images": images, "categories": [{"id": 3, "name": "car"}]}
+    labels = write(tmp_path / "labels.json", document)
+    recording = read_detection_file(
+        write(tmp_path / "r.json", results((89, 3), (89, 8))), labels=labels
+    )
+    assert (recording.spec.class_names, recording.fps) == (("car", "8"), 5)
+    assert frames_of(recording).scores.sum(axis=1).tolist() == [0, 1, 0]
+    with pytest.raises(InputError, match="image_id 4 is not defined"):
+        read_detection_file(write(tmp_path / "r.json", results((4, 3))), labels=labels)
+
+
+@pytest.mark.parametrize(
+    ("content", "classes", "message"),
+    [
+        ("", None, "no detections"),
+        ([], None, "no detections"),
+        (DET, ["a", "b"], "one class"),
+        ("1,-1,1,1,5,5", None, "line 1: found 6 columns"),
+        ("1e15,-1,1,1,5,5,1", None, "over 10,000,000"),
+        ("9000000,-1,1,1,5,5,1\n" * 20, None, "too large"),
+        ({"images": []}, None, "not a COCO results file"),
+        ([{"image_id": 1, "category_id": 1}], None, "'score' is missing"),
+        (results((1, 7)), ["a", "b"], r"category ids \[7\]"),
+    ],
+)
+def test_bad_files_are_refused_with_the_cause(tmp_path, content, classes, message):
+    with pytest.raises(InputError, match=message):
+        read_detection_file(write(tmp_path / "det.txt", content), classes=classes)
+
+
+def test_a_real_det_txt_loses_no_box(shared):
+    path = shared / "mot15/TUD-Campus/det/det.txt"
+    table = np.loadtxt(path, delimiter=",")
+    frames = frames_of(read_detection_file(path))
+    np.testing.assert_allclose(frames.scores[frames.scores > 0], table[:, 6], rtol=1e-6)
+    np.testing.assert_allclose(frames.boxes[frames.scores > 0, :2], table[:, 2:4] - 1, atol=1e-4)

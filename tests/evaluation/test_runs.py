@@ -1,0 +1,101 @@
+import json
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from tests.evaluation.scenes import coco_document, scene_labels, stock_pycocotools, write_clips
+from trust_jax.errors import InputError
+from trust_jax.evaluation.runs import Options, evaluate
+from trust_jax.pipeline import options, results
+from trust_jax.pipeline.detect import detect
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_clips(tmp_path_factory.mktemp("data"), (12, 9), ("clear", "fog"))
+
+
+def run_detect(data, out, pattern="clip0.clear", method="vanilla", **flags):
+    inputs = sorted((data / "recordings").glob(f"{pattern}.npz"))
+    detect(inputs, out, options.Options(method=method, **flags))
+    return out
+
+
+def write_labels(path, document):
+    path.write_text(json.dumps(document))
+    return path
+
+
+def test_map_ignores_the_threshold_and_hota_follows_it(data, tmp_path):
+    reports = []
+    for threshold in (0.0, 0.9):
+        out = run_detect(data, tmp_path / str(threshold), method="tracking", threshold=threshold)
+        evaluate(out, data / "clips/clip0/labels.json", Options())
+        reports.append(json.loads((out / "metrics.json").read_text()))
+    low, high = reports
+    expected = stock_pycocotools((scene_labels(12), results.read_results(out)))
+    assert (low["map50"], low["map"]) == (high["map50"], high["map"]) == pytest.approx(expected)
+    assert low["hota"] > high["hota"] > 0
+
+
+def test_only_the_frames_that_ran_count_and_no_tracks_score_0(data, tmp_path):
+    report = evaluate(run_detect(data, tmp_path, max_frames=5), data / "clips", Options())
+    expected = stock_pycocotools((scene_labels(5), results.read_results(tmp_path)))
+    assert (report["map50"], report["map"]) == pytest.approx(expected)
+    assert (report["frames"], report["hota"], list(report["per_video"])) == (5, 0, ["clip0.clear"])
+
+
+def test_gaps_are_reported(data, tmp_path, caplog):
+    document = coco_document(scene_labels(12))
+    document["categories"][1]["name"] = "pedestrian"
+    for annotation in document["annotations"]:
+        del annotation["track_id"]
+    labels = write_labels(tmp_path / "labels.json", document)
+    out = run_detect(data, tmp_path / "out")
+    evaluate(out, labels, Options())
+    report = json.loads((out / "metrics.json").read_text())
+    assert (report["not_requested"], report["hota"]) == (["pedestrian"], None)
+    assert "never requested" in caplog.text
+    assert "No HOTA" in caplog.text
+    assert evaluate(out, labels, Options({"person": "pedestrian"}))["not_requested"] == []
+
+
+def test_a_folder_of_runs_is_pooled_and_compared_with_a_baseline(data, tmp_path):
+    ours = run_detect(data, tmp_path / "ours", "*", settings={"min_score": 0.8})
+    theirs = run_detect(data, tmp_path / "theirs", "*")
+    report = evaluate(ours, data / "clips", Options(baseline=theirs))
+    baseline = evaluate(theirs, data / "clips", Options(evaluator="hotcoco"))
+    assert list(report["per_condition"]) == ["daytime clear", "daytime foggy"]
+    gains = [v["map50"] - baseline["per_video"][n]["map50"] for n, v in report["per_video"].items()]
+    per_clip = np.reshape(gains, (2, 2)).mean(axis=1)  # With two clips, these are the extremes.
+    assert report["gain"]["map50"] == pytest.approx((np.mean(gains), *sorted(per_clip)))
+
+
+def test_runs_that_cannot_be_paired_are_refused(data, tmp_path):
+    whole = run_detect(data, tmp_path / "whole")
+    short = run_detect(data, tmp_path / "short", max_frames=3)
+    other = run_detect(data, tmp_path / "other", "clip1.clear")
+    for baseline, message in ((short, "different frames"), (other, "only one of them")):
+        with pytest.raises(InputError, match=message):
+            evaluate(whole, data / "clips", Options(baseline=baseline))
+    with pytest.raises(InputError, match="second run"):
+        evaluate(tmp_path, data / "clips", Options())
+    assert not list(tmp_path.rglob("metrics.json"))
+
+
+def test_the_video_can_be_named_and_pictures_are_paired_by_file_name(data, tmp_path):
+    pictures, out = tmp_path / "pictures", run_detect(data, tmp_path / "out")
+    expected = evaluate(out, data / "clips", Options())["map"]
+    results.write_run(out, results.read_run(out) | {"input": str(pictures)})
+    with pytest.raises(InputError, match="--video"):
+        evaluate(out, data / "clips", Options())
+    assert evaluate(out, data / "clips", Options(video="clip0"))["map"] == expected
+
+    document = coco_document(scene_labels(12))
+    pictures.mkdir()
+    for image in document["images"]:
+        image["frame_id"] = 100 + 10 * image["frame_id"]
+        image["file_name"] = f"a/{image['frame_id']}.png"
+        PIL.Image.new("L", (1, 1)).save(pictures / f"{image['frame_id']}.png")
+    assert evaluate(out, write_labels(tmp_path / "l.json", document), Options())["map"] == expected

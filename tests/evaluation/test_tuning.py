@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.evaluation.scenes import write_clips
+from trust_jax import make_adapter
+from trust_jax.data.clips import clip_videos
+from trust_jax.errors import InputError
+from trust_jax.evaluation.benchmark import Benchmark
+from trust_jax.evaluation.tuning import Options, split, tune, tune_to_file
+
+# Every object is seen twice, so suppressing duplicates pays.
+NO_NMS = {"nms_iou": 1.0, "duplicate_weight": 0.0}
+OPTIONS = Options("vanilla", NO_NMS, search=["nms_iou"], trials=16, held_out=["clip2"])
+
+
+@pytest.fixture
+def videos(tmp_path):
+    return clip_videos(write_clips(tmp_path, (12, 9, 10), ("clear", "fog")))
+
+
+def test_the_reported_gain_is_that_of_the_written_settings_on_unseen_clips(videos, tmp_path):
+    tuned = tune_to_file(videos, OPTIONS, tmp_path / "new/settings.json", overwrite=False)
+    written = json.loads((tmp_path / "new/settings.json").read_text())
+    assert written == {"version": 1, "method": "vanilla", "settings": tuned.settings}
+    assert tuned.held_out.videos == ["clip2.clear", "clip2.fog"]
+    assert not set(tuned.held_out.videos) & set(tuned.searched.videos)
+    adapters = [make_adapter("vanilla", **settings) for settings in (NO_NMS, written["settings"])]
+    before, after = Benchmark(videos[-2:]).sweep(adapters)[..., 0].mean(axis=1)
+    assert tuned.held_out.gain.mean == pytest.approx(after - before)
+    assert after > before + 1
+
+
+def test_held_out_videos_cannot_steer_the_search_but_can_reject_it(videos):
+    tuned = tune(videos, OPTIONS)
+    for video in videos[-2:]:  # Now each weaker duplicate is the only one with the right class.
+        arrays = dict(np.load(video.path))
+        arrays["class_probs"][:, :4] = arrays["class_probs"][:, :4, ::-1]
+        np.savez(video.path, **arrays)
+    again = tune(videos, OPTIONS)
+    assert again.searched == tuned.searched
+    assert again.held_out.gain.mean < 0
+    assert again.settings == NO_NMS
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_copies_of_a_clip_stay_together(videos, seed):
+    searched, held_out = split(videos, Options(seed=seed))
+    assert (len(searched), len(held_out), len({video.clip for video in held_out})) == (4, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (Options(held_out=["clip0", "clip1", "clip2"]), "another to hold out"),
+        (Options(held_out=["clip9"]), "Unknown clip"),
+        (Options("vanilla", search=["nms"]), "'nms_iou'"),
+        (Options("vanila"), "Unknown method"),
+    ],
+)
+def test_bad_options_are_refused(videos, options, message):
+    with pytest.raises(InputError, match=message):
+        tune(videos, options)
+
+
+def test_an_existing_file_is_kept(videos):
+    with pytest.raises(InputError, match="--overwrite"):
+        tune_to_file(videos, OPTIONS, videos[0].path, overwrite=False)
+    assert len(videos[0].load()) == 12

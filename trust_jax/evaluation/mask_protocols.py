@@ -1,0 +1,94 @@
+"""How a segmentation method meets labelled streams: online, episodic, continual, or as a job."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from trust_jax.data.masks import Mask
+from trust_jax.errors import InputError
+from trust_jax.evaluation.mask_scores import Tally
+from trust_jax.evaluation.report import markdown, write_json
+from trust_jax.pipeline import segment_results
+from trust_jax.pipeline.segment import Options, segment
+from trust_jax.segmentation.state import State
+from trust_jax.segmentation.steps import detailed_step, oracle_step
+from trust_jax.types import Image
+
+Item = TypeVar("Item")
+Stream = Iterable[tuple[Image, Mask]]
+
+
+def run_stream(
+    state: State,
+    stream: Stream,
+    *,
+    batch_size: int = 1,
+    episodic: bool = False,
+    true_share: float | None = None,
+) -> tuple[State, dict[str, Any]]:
+    """Makes one pass, and returns the last state and the metrics.
+
+    Args:
+        batch_size: Pictures to a step. They must have one size.
+        episodic: Starts every step from the given state.
+        true_share: An ORACLE experiment: this share of the pixels learn from their true labels.
+            Each picture is still predicted before they are used. With None, no label is seen.
+    """
+    tally, latest = Tally(), state
+    for images, labels in batches(stream, batch_size):
+        start = state if episodic else latest
+        if true_share is None:
+            latest, prediction = detailed_step(start, images)
+        else:
+            latest, prediction = oracle_step(start, images, labels, true_share)
+        tally.add(prediction.mask, prediction.confidence, labels)
+    return latest, tally.report(state.source.spec.class_names)
+
+
+def run_continual(
+    state: State, streams: Sequence[Stream], rounds: int, **protocol: Any
+) -> Iterator[dict[str, Any]]:
+    """Yields the metrics of each stream in each round. Nothing is reset or told of a change.
+
+    Streams are iterated once a round. `protocol` goes to `run_stream`.
+    """
+    for _, stream in itertools.product(range(rounds), streams):
+        state, report = run_stream(state, stream, **protocol)
+        yield report
+
+
+def shuffled(items: Sequence[Item], seed: int) -> list[Item]:
+    return [items[index] for index in np.random.default_rng(seed).permutation(len(items))]
+
+
+def batches(stream: Stream, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields stacks of pictures and of labels. The last may be short."""
+    if size < 1:
+        raise InputError(f"batch_size must be at least 1, not {size}.")
+    pairs = iter(stream)
+    while batch := list(itertools.islice(pairs, size)):
+        images, labels = zip(*batch, strict=True)
+        if len(shapes := {image.shape for image in images}) > 1:
+            raise InputError(f"A batch needs pictures of one size, not {sorted(shapes)}.")
+        yield np.stack(images), np.stack(labels)
+
+
+def segment_and_score(images: Path, out: Path, options: Options) -> str:
+    """Runs the `segment` job, writes metrics.json if there are labels, and returns a summary."""
+    tally = Tally()
+    run = segment(images, out, options, lambda p, labels: tally.add(p.mask, p.confidence, labels))
+    summary = f"{out}: {run['frames']} masks"
+    if not options.labels:
+        return summary
+    report = tally.report(run["classes"])
+    write_json(out / segment_results.METRICS, report)
+    rows = [
+        [row[key] for key in ("class", "iou", "precision", "recall")] for row in report["per_class"]
+    ]
+    return (
+        f"{markdown(['Class', 'IoU', 'Precision', 'Recall'], rows)}\n\n{summary}. On the "
+        f"{tally.frames} with labels: mIoU {report['miou']:.2f}, ECE {report['ece']:.2f}."
+    )
