@@ -47,9 +47,17 @@ class ReferenceDetector:
             model = _load_detr(folder, config)
         else:
             self.images = transformers.GroundingDinoImageProcessorPil.from_pretrained(folder)
-            self.text, self.spans = _tokenise(folder, classes)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+            self.text, self.spans = _tokenise(self.tokenizer, classes)
             model = transformers.AutoModelForZeroShotObjectDetection.from_pretrained(folder)
         self.model = model.to(device, torch.float32).eval()
+
+    def save(self, folder: Path) -> None:
+        """Writes the model and its processor as `from_pretrained` reads them without timm."""
+        self.model.save_pretrained(folder)
+        self.images.save_pretrained(folder)
+        if not self.is_detr:
+            self.tokenizer.save_pretrained(folder)
 
     @torch.inference_mode()
     def __call__(self, image: np.ndarray) -> Answer:
@@ -80,8 +88,9 @@ class ReferenceDetector:
         return Answer(*(field.cpu().numpy() for field in fields))
 
 
-def _tokenise(folder: Path, classes: list[str]) -> tuple[transformers.BatchEncoding, list[slice]]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+def _tokenise(
+    tokenizer: transformers.PreTrainedTokenizerBase, classes: list[str]
+) -> tuple[transformers.BatchEncoding, list[slice]]:
     spans, start = [], 1
     for name in classes:
         length = len(tokenizer.tokenize(name.lower()))

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from trust_jax.errors import InputError
 from trust_jax.models.checkpoint import Checkpoint
 from trust_jax.models.detr import load_detr
 from trust_jax.models.grounding_dino.model import load_grounding_dino
-from trust_jax.models.network import Network
+from trust_jax.models.network import Network, Predictions
 from trust_jax.models.preprocessing import Preprocessor
 from trust_jax.types import FrameOutputs, Image
 
@@ -29,7 +29,7 @@ _LOADERS: dict[str, Callable[[Checkpoint, tuple[str, ...] | None, DTypeLike], Ne
     "mm-grounding-dino": load_grounding_dino,
 }
 # Left to their default, GPUs and TPUs round the operands of float32 products to 11 or 8 bits.
-_MATMUL_PRECISION = {"float32": "highest", "bfloat16": "default"}
+MATMUL_PRECISION = {"float32": "highest", "bfloat16": "default"}
 
 
 class PreparedFrame(NamedTuple):
@@ -57,8 +57,9 @@ class Detector:
 
         @jax.jit
         def detect(parameters: list[Array], frame: PreparedFrame) -> FrameOutputs:
-            with jax.default_matmul_precision(_MATMUL_PRECISION[dtype]):
-                return _detect(jax.tree.unflatten(structure, parameters), preprocessor, frame)
+            with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):
+                image = preprocessor.normalise(jnp.asarray(frame.pixels))
+                return frame_outputs(jax.tree.unflatten(structure, parameters)(image), frame)
 
         self._detect = detect
 
@@ -76,12 +77,17 @@ class Detector:
 
     def infer(self, frame: PreparedFrame) -> FrameOutputs:
         """Starts the network on the device that holds `frame`, and returns without waiting."""
-        device = frame.pixels.device if getattr(frame.pixels, "committed", False) else None
-        return self._detect(self._parameters_on(device), frame)
+        return self._detect(self._parameters_on(_chosen_device(frame.pixels)), frame)
 
 
-def _detect(network: Network, preprocessor: Preprocessor, frame: PreparedFrame) -> FrameOutputs:
-    predictions = network(preprocessor.normalise(jnp.asarray(frame.pixels)))
+def _chosen_device(array: Any) -> Any:
+    """The device that `jax.device_put` was asked to keep an array on, if any."""
+    is_on_device = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    return array.device if is_on_device and array.committed else None
+
+
+def frame_outputs(predictions: Predictions, frame: PreparedFrame) -> FrameOutputs:
+    """Puts a network's predictions in terms of the original image."""
     centres, sizes = jnp.split(predictions.boxes * jnp.tile(frame.image_size, 2), 2, axis=-1)
     return FrameOutputs(
         boxes=from_centres(centres, sizes),
@@ -114,8 +120,8 @@ def load_detector(
     Raises:
         InputError: If an argument is invalid, or the model cannot be fetched or is unsupported.
     """
-    if dtype not in _MATMUL_PRECISION:
-        raise InputError(f"dtype must be one of {list(_MATMUL_PRECISION)}, not {dtype!r}.")
+    if dtype not in MATMUL_PRECISION:
+        raise InputError(f"dtype must be one of {list(MATMUL_PRECISION)}, not {dtype!r}.")
     names = None if classes is None else _checked_names(classes)
     checkpoint = Checkpoint(model)
     model_type = checkpoint.config.get("model_type", "")
@@ -124,7 +130,7 @@ def load_detector(
             f"model_type={model_type!r} is not supported, only {list(_LOADERS)}."
         )
     preprocessor = Preprocessor.from_config(checkpoint.image_processor_config(), size)
-    with jax.default_matmul_precision(_MATMUL_PRECISION[dtype]):
+    with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):
         network = _LOADERS[model_type](checkpoint, names, jnp.dtype(dtype))
     return Detector(network, preprocessor, dtype)
 

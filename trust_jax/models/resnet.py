@@ -45,6 +45,8 @@ def read_resnet_config(parent: Config) -> ResNetConfig:
     resnet = config.fill(ResNetConfig)
     if len(resnet.depths) != len(resnet.hidden_sizes):
         raise config.error("depths and hidden_sizes differ in length.")
+    if config.get("out_indices", (len(resnet.depths),))[-1] != len(resnet.depths):
+        raise config.error("out_indices must end with the last stage.")
     return resnet
 
 

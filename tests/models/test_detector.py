@@ -1,0 +1,80 @@
+import subprocess
+import sys
+import textwrap
+
+import jax
+import numpy as np
+import pytest
+
+from experiments.random_checkpoints import write_random_checkpoint
+from trust_jax.errors import InputError
+from trust_jax.models.detector import load_detector
+
+
+@pytest.fixture(scope="module")
+def detr(checkpoint):
+    return load_detector(checkpoint("small-detr"))
+
+
+def test_detr_reports_its_real_labels_by_default(detr):
+    assert detr.spec.class_names == ("person", "car", "traffic light", "truck")
+
+
+def test_detr_labels_match_in_any_case_and_come_back_as_typed(checkpoint):
+    detector = load_detector(checkpoint("small-detr"), ["Traffic Light", "person"])
+    assert detector.spec.class_names == ("Traffic Light", "person")
+    assert detector.network.class_rows[...].tolist() == [4, 1]
+
+
+def test_outputs_carry_the_frames_size_and_time(detr, image):
+    timed, untimed = detr(image, 1.5), detr(image)
+    assert timed.image_size.tolist() == [117, 77]
+    assert timed.time == 1.5 and np.isnan(untimed.time) and timed.observed
+
+
+def test_float32_asks_accelerators_for_full_precision(detr, image):
+    program = jax.jit(detr.infer).lower(detr.prepare(image)).as_text().splitlines()
+    products = [line for line in program if "dot_general" in line or ".convolution" in line]
+    assert products and all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize(
+    ("shape", "arguments", "message"),
+    [
+        ("small-detr", {"classes": ["trafic light"]}, "Nearest: 'traffic light'"),
+        ("small-detr", {"classes": ["N/A"]}, "Unknown class 'N/A'"),
+        ("small", {}, "needs the classes"),
+        ("small", {"classes": []}, "must be a list of names"),
+        ("small", {"classes": "car"}, "must be a list of names"),
+        ("small", {"classes": ["car", " "]}, "not blank"),
+        ("small", {"classes": ["car", 3]}, "must be text"),
+        ("small", {"classes": ["car", "bus", "Car "]}, "'car' and 'Car ' are the same"),
+        ("small", {"classes": [f"car {i}" for i in range(80)]}, "reads at most 256"),
+        ("small", {"classes": ["car"], "dtype": "float16"}, "dtype must be one of"),
+        ("small", {"classes": ["car"], "size": 0}, "size must be a whole number from 32"),
+        ("small", {"classes": ["car"], "size": 480.0}, "size must be a whole number"),
+    ],
+)
+def test_bad_arguments(checkpoint, shape, arguments, message):
+    with pytest.raises(InputError, match=message):
+        load_detector(checkpoint(shape), **arguments)
+
+
+def test_an_image_with_fewer_cells_than_queries(tmp_path):
+    detector = load_detector(write_random_checkpoint(tmp_path, num_queries=100), ["car"])
+    with pytest.raises(InputError, match=r"^At 160x3 .* fewer than the model's 100 queries"):
+        detector(np.zeros((3, 160, 3), np.uint8))
+
+
+def test_runs_on_the_frames_device_without_torch_or_transformers(checkpoint):
+    script = f"""
+        import sys, jax, numpy as np, trust_jax
+        jax.config.update("jax_num_cpu_devices", 2)
+        jax.config.update("jax_platforms", "cpu")
+        trust_jax.load_detector({str(checkpoint("small"))!r}, ["car"])
+        detector = trust_jax.load_detector({str(checkpoint("small-detr"))!r})
+        frame = jax.device_put(detector.prepare(np.zeros((40, 50, 3), np.uint8)), jax.devices()[1])
+        assert detector.infer(frame).boxes.device == jax.devices()[1]
+        assert not {{"torch", "transformers"}} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True)
