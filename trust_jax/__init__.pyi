@@ -5,9 +5,11 @@ from .detection.frames import pad_detections as pad_detections
 from .detection.methods import make_adapter as make_adapter
 from .errors import InputError as InputError
 from .models.detector import load_detector as load_detector
+from .models.segmenter import load_segmenter as load_segmenter
 from .pipeline.replay import run as run
 from .pipeline.state import load_state as load_state
 from .pipeline.state import save_state as save_state
+from .segmentation.methods import make_segmentation_adapter as make_segmentation_adapter
 from .types import MODERATE as MODERATE
 from .types import SATURATING as SATURATING
 from .types import Adapter as Adapter

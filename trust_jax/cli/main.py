@@ -18,6 +18,7 @@ COMMANDS = {
     "record": "Run a detector once and save its outputs for replay.",
     "evaluate": "Score the results of detect against labels.",
     "tune": "Search a method's settings on labelled recordings.",
+    "segment": "Segment pictures or a video while adapting the model to them.",
 }
 """Each is a module of this package, with `define_flags()` and `main(arguments)`."""
 

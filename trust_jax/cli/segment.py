@@ -22,14 +22,7 @@ def define_flags() -> None:
         "model", None, "A Hugging Face id or a folder. Default: NVIDIA's Cityscapes SegFormer-B0."
     )
     flags.DEFINE_string("revision", None, "The model's commit or branch on the hub.")
-    flags.DEFINE_string(
-        "size", None, "WIDTHxHEIGHT that the network sees. Default: the model's own."
-    )
-    flags.register_validator(
-        "size",
-        lambda size: size is None or bool(re.fullmatch("[0-9]{1,6}x[0-9]{1,6}", size)),
-        "must be like 960x540.",
-    )
+    define_size_flag()
     flags.DEFINE_string(
         "method", None, "Such as source, tent, cotta or ttap; docs/segmentation.md has all."
     )
@@ -40,6 +33,23 @@ def define_flags() -> None:
     flags.DEFINE_string("labels", None, "A folder of label images, used only for scoring.")
     flags.DEFINE_integer("max_frames", None, "Stop after this many pictures.", 1)
     flags.DEFINE_bool("overwrite", False, "Replace the results in --out.")
+
+
+def define_size_flag() -> None:
+    flags.DEFINE_string(
+        "size", None, "WIDTHxHEIGHT that the network sees. Default: the model's own."
+    )
+    flags.register_validator(
+        "size",
+        lambda size: size is None or bool(re.fullmatch("[0-9]{1,6}x[0-9]{1,6}", size)),
+        "must be like 960x540.",
+    )
+
+
+def size() -> tuple[int, int] | None:
+    """Returns the width and height that --size asks for."""
+    width, _, height = (FLAGS.size or "").partition("x")
+    return (int(width), int(height)) if width else None
 
 
 def main(arguments: list[str]) -> None:
@@ -53,11 +63,10 @@ def main(arguments: list[str]) -> None:
     from trust_jax.evaluation.mask_protocols import segment_and_score
     from trust_jax.pipeline.segment import Options
 
-    width, _, height = (FLAGS.size or "").partition("x")
     options = Options(
         model=FLAGS.model or Options.model,
         revision=FLAGS.revision,
-        size=(int(width), int(height)) if width else None,
+        size=size(),
         method=FLAGS.method or method or Options.method,
         settings=settings,
         labels=Path(FLAGS.labels).expanduser() if FLAGS.labels else None,

@@ -1,0 +1,203 @@
+"""Loading and saving a segmentation model."""
+
+import dataclasses
+import json
+import numbers
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from trust_jax.errors import InputError
+from trust_jax.models.checkpoint import Checkpoint, Weights
+from trust_jax.models.config import Config
+from trust_jax.models.preprocessing import Preprocessor
+from trust_jax.models.segformer.config import SegformerConfig
+from trust_jax.models.segformer.model import Segformer
+from trust_jax.models.segformer.parameters import (
+    FreshWeights,
+    Layout,
+    Parameters,
+    checkpoint_tensors,
+)
+from trust_jax.models.segformer.resampling import FILTERS
+
+DEFAULT_MODEL = "nvidia/segformer-b0-finetuned-cityscapes-1024-1024"
+# Its main branch holds only pickled weights. This commit has them as safetensors.
+_DEFAULT_REVISION = "a8df754056355c08d3d8c9c4f5b5988e4bd2f676"
+MAX_CLASSES = 255
+"""So that masks fit 8 bits, with a value to spare for void."""
+MAX_SIDE = 2048
+"""The longest side that the network is run at."""
+
+PROMPTS_FILE = "model_prompts.safetensors"
+FILES = ("config.json", "preprocessor_config.json", "model.safetensors", PROMPTS_FILE)
+"""What `save_segmenter` writes."""
+
+_PROMPTS_VERSION = "1"
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class SegmenterSpec:
+    """Everything about a model but its values.
+
+    Attributes:
+        class_names: By class id.
+        void_id: What marks unlabelled pixels in this model's label files, besides 255.
+        zero_is_void: Whether those files count classes from 1, as ADE20K's do.
+        shape: The height and width that the network sees.
+        prompt: The kind of prompt that was trained with the weights, or "none".
+        files: The text of the two configuration files, to be saved with adapted weights.
+    """
+
+    class_names: tuple[str, ...]
+    void_id: int
+    zero_is_void: bool
+    shape: tuple[int, int]
+    config: SegformerConfig
+    preprocessor: Preprocessor
+    layout: Layout
+    prompt: str
+    files: tuple[str, str]
+
+
+class Segmenter(NamedTuple):
+    """A SegFormer, as a pytree. Give it to a segmentation adapter's `init`."""
+
+    spec: SegmenterSpec
+    weights: Parameters
+    prompts: Parameters
+
+    @property
+    def network(self) -> Segformer:
+        """The Flax module, without prompts."""
+        return self.spec.layout.build(self.weights)
+
+
+def load_segmenter(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    size: tuple[int, int] | None = None,
+    revision: str | None = None,
+) -> Segmenter:
+    """Loads a SegFormer for semantic segmentation, with any prompts that were saved beside it.
+
+    Args:
+        model: A Hugging Face id, or a folder written by `save_pretrained`.
+        size: The width and height that images are resized to. By default, the model's own.
+        revision: A commit or branch on the hub, such as the `refs/pr/N` that adds safetensors.
+
+    Raises:
+        InputError: If `size` is invalid, or the model cannot be fetched or is unsupported.
+    """
+    checkpoint = Checkpoint(
+        model, revision or (_DEFAULT_REVISION if model == DEFAULT_MODEL else None)
+    )
+    SegformerConfig.read(checkpoint.config)  # Refuses another kind of model before its download.
+    with checkpoint.weights(np.float32) as weights:
+        segmenter = _build(checkpoint, weights, size)
+    if not (path := checkpoint.folder / PROMPTS_FILE).exists():
+        return segmenter
+    kind, prompts = _read_prompts(path)
+    return Segmenter(dataclasses.replace(segmenter.spec, prompt=kind), segmenter.weights, prompts)
+
+
+def untrained_segmenter(
+    model: str | os.PathLike[str], *, size: tuple[int, int] | None = None, seed: int = 0
+) -> Segmenter:
+    """Returns the network that `model`'s configuration files describe, with random weights."""
+    return _build(Checkpoint(model), FreshWeights.seeded(seed), size)
+
+
+def save_segmenter(segmenter: Segmenter, folder: Path) -> None:
+    """Writes `FILES` into a folder that both transformers and `load_segmenter` load."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in zip(FILES, segmenter.spec.files, strict=False):
+        (folder / name).write_text(text, encoding="utf-8")
+    tensors = checkpoint_tensors(segmenter.weights)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / PROMPTS_FILE).unlink(missing_ok=True)
+    if segmenter.prompts:
+        prompts = {name: np.ascontiguousarray(value) for name, value in segmenter.prompts.items()}
+        metadata = {"version": _PROMPTS_VERSION, "prompt": segmenter.spec.prompt}
+        safetensors.numpy.save_file(prompts, folder / PROMPTS_FILE, metadata)
+
+
+def _build(checkpoint: Checkpoint, weights: Weights, size: tuple[int, int] | None) -> Segmenter:
+    config = SegformerConfig.read(checkpoint.config)
+    names = _class_names(checkpoint.config)
+    images = checkpoint.image_processor_config()
+    width, height = _checked_size(_own_size(images) if size is None else size, config.min_side)
+    resized = {"do_resize": True, "size": {"height": height, "width": width}}
+    images = Config(images.values | resized, images.source)
+    preprocessor = Preprocessor.from_config(images)
+    if preprocessor.resample not in FILTERS:
+        raise images.error("resample must be 2 (bilinear) or 3 (bicubic).")
+    layout, values = Layout.split(Segformer(weights, config, len(names)))
+    void_id = checkpoint.config.values.get("semantic_loss_ignore_index", 255)
+    if type(void_id) is not int:
+        raise checkpoint.config.error(f"semantic_loss_ignore_index={void_id!r} is not an integer.")
+    saved_config = {key: v for key, v in checkpoint.config.values.items() if key != "torch_dtype"}
+    spec = SegmenterSpec(
+        class_names=names,
+        void_id=void_id,
+        zero_is_void=images.get("do_reduce_labels", images.get("reduce_labels", False)),
+        shape=(height, width),
+        config=config,
+        preprocessor=preprocessor,
+        layout=layout,
+        prompt="none",
+        files=(
+            json.dumps(saved_config | {"dtype": "float32"}, indent=2),
+            json.dumps(images.values, indent=2),
+        ),
+    )
+    return Segmenter(spec, jax.device_put(values), {})
+
+
+def _class_names(config: Config) -> tuple[str, ...]:
+    names = config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"})
+    ids = [str(index) for index in range(len(names))]
+    if not 2 <= len(names) <= MAX_CLASSES or names.keys() != set(ids):
+        raise config.error(f"id2label must number 2 to {MAX_CLASSES} classes from 0, with no gap.")
+    return tuple(str(names[index]) for index in ids)
+
+
+def _own_size(images: Config) -> tuple[int, int]:
+    if isinstance(images.values.get("size"), dict):
+        size = images.section("size")
+        return size.get("width", 512), size.get("height", 512)
+    side = images.get("size", 512)  # As NVIDIA saved it: a square, where a detector's is one side.
+    return side, side
+
+
+def _checked_size(size: tuple[int, int], least: int) -> tuple[int, int]:
+    sides = size if isinstance(size, tuple | list) else ()
+    if len(sides) != 2 or not all(
+        isinstance(side, numbers.Integral) and least <= side <= MAX_SIDE for side in sides
+    ):
+        raise InputError(
+            f"size must be a width and a height of {least} to {MAX_SIDE} pixels, not {size!r}."
+        )
+    return int(size[0]), int(size[1])
+
+
+def _read_prompts(path: Path) -> tuple[str, Parameters]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            prompts = {name: file.get_tensor(name).astype(np.float32) for name in file.keys()}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+    if metadata.get("version") != _PROMPTS_VERSION or "prompt" not in metadata:
+        raise InputError(
+            f"{path} is not a prompt file of version {_PROMPTS_VERSION}. "
+            "If a newer release wrote it, upgrade trust-jax."
+        )
+    if not all(np.isfinite(tensor).all() for tensor in prompts.values()):
+        raise InputError(f"{path} holds NaN or infinity.")
+    return metadata["prompt"], jax.device_put(prompts)

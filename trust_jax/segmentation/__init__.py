@@ -1,0 +1,1 @@
+"""Test-time adaptation for semantic segmentation. `methods` composes the other modules."""
