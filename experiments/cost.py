@@ -5,8 +5,6 @@ python -m experiments.cost --data=SHIFT_OR_CLIPS
 
 import dataclasses
 import functools
-import time
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +13,8 @@ from absl import flags
 from matplotlib.figure import Figure
 
 from experiments import study
+from experiments.timing import describe_machine, timed
+from trust_jax.data.dataset import LabelledRecording
 from trust_jax.data.recording import ROW_FIELDS, Recording
 from trust_jax.detection.methods import DEFAULT_METHOD, METHODS, make_adapter
 from trust_jax.detection.settings import settings_of
@@ -49,7 +49,8 @@ def measure() -> study.Output:
     }
     sections = [
         "# Time and memory",
-        f"Replay with `trust_jax.run`, after compilation. {data.describe()}",
+        f"Replay with `trust_jax.run`, after compilation, on {describe_machine()}. "
+        f"{data.describe()}",
         markdown(
             ["Method", *columns.values()],
             [[name, *(cost[key] for key in columns)] for name, cost in methods.items()],
@@ -73,9 +74,9 @@ def _method_cost(name: str, data: study.Data) -> dict[str, Any]:
     recording = data.videos[0].load()
     state, length = adapter.init(recording.spec), replay.chunk_length(recording.spec)
     chunk = replay.pad_chunk(next(recording.chunks(length)), length)
-    start = time.perf_counter()
-    program = replay.scan_chunk.lower(adapter.step, state, chunk, length).compile()
-    compile_seconds = time.perf_counter() - start
+    program, compiling = timed(
+        lambda: replay.scan_chunk.lower(adapter.step, state, chunk, length).compile()
+    )
     memory = program.memory_analysis()
     in_flight = (
         memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
@@ -85,7 +86,7 @@ def _method_cost(name: str, data: study.Data) -> dict[str, Any]:
     return {
         "fps": round(frames.sum() / seconds.sum()),
         "slowest_fps": round((frames / seconds).min()),
-        "compile_seconds": compile_seconds,
+        "compile_seconds": compiling.seconds,
         "state_megabytes": sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / 1e6,
         "chunk_megabytes": in_flight / 1e6,
         "settings": settings_of(state),
@@ -95,7 +96,7 @@ def _method_cost(name: str, data: study.Data) -> dict[str, Any]:
 def _replay_cost(name: str, recording: Recording) -> tuple[int, float]:
     run = functools.partial(replay.run, make_adapter(name))
     run(recording.head(1))  # Compiles, if this recording's shapes are new.
-    return len(recording), _seconds(lambda: run(recording))
+    return len(recording), timed(lambda: run(recording))[1].seconds
 
 
 def _sweep_cost(data: study.Data) -> dict[str, Any]:
@@ -114,7 +115,7 @@ def _sweep_cost(data: study.Data) -> dict[str, Any]:
         events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    seconds = _seconds(lambda: benchmark.sweep(adapters))
+    seconds = timed(lambda: benchmark.sweep(adapters))[1].seconds
     jax.monitoring.unregister_event_duration_listener(listen)
     frames = len(data.videos[0].load())
     return {"frames": frames, "seconds": seconds, "compilations": events.count(_COMPILE_EVENT)}
@@ -139,18 +140,12 @@ def _growth_in_frames(recording: Recording) -> list[tuple[int, float]]:
 def _growth_in_videos(data: study.Data) -> list[tuple[int, float]]:
     """Loads, replays and scores the videos, and ten copies of each."""
 
-    def score(videos: Sequence[Any]) -> None:
+    def score(videos: list[LabelledRecording]) -> None:
         summarise(data._replace(videos=videos).benchmark().score(make_adapter(FLAGS.method)))
 
     score(data.videos[:1])  # Compiles.
     sets = data.videos, data.videos * _GROWTH
-    return [(len(videos), _seconds(functools.partial(score, videos))) for videos in sets]
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    return [(len(videos), timed(functools.partial(score, videos))[1].seconds) for videos in sets]
 
 
 def _plot(methods: dict[str, dict[str, Any]]) -> Figure:
