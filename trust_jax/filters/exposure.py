@@ -37,7 +37,7 @@ _UNTIMED_INTERVAL = 0.1
 class ExposureSettings(Settings):
     """Levels run from 0 to 1. docs/exposure.md explains each setting."""
 
-    fog_level: float = number(0.18)
+    fog_level: float = number(0.22)
     dark_level: float = number(0.3)
     target_mean: float = number(0.4)
     max_gain: float = number(12.0, within=(1, 255))
