@@ -87,7 +87,7 @@ def write_random_checkpoint(
     """Saves a model of one of `SHAPES` with its processor. `options` override its config."""
     config = transformers.AutoConfig.for_model(**(SHAPES[shape] | options))
     model = _architecture(config)(config)
-    _randomise(model, torch.Generator().manual_seed(seed))
+    randomise(model, torch.Generator().manual_seed(seed))
     model.save_pretrained(folder)
     short, long = (96, 160) if shape.startswith("small") else (800, 1333)
     size = {"shortest_edge": short, "longest_edge": long}
@@ -104,7 +104,7 @@ def _architecture(config: transformers.PreTrainedConfig) -> type[transformers.Pr
 
 
 @torch.no_grad()
-def _randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
+def randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
     """Draws each tensor at a scale that keeps activations near 1 and scores unsaturated."""
     for name, tensor in model.state_dict().items():
         if not tensor.is_floating_point():
