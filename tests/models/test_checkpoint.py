@@ -52,6 +52,7 @@ def test_class_embeddings_that_overflow_are_refused(edited):
         ("small-detr", {"encoder_layers": 1}, "such as model.encoder.layers.1."),
         ("small-detr", {"encoder_attention_heads": 5}, "64 among 5 attention heads"),
         ("small-detr", {"id2label": {"0": "car", "2": "bus"}}, "without a gap"),
+        ("small", {"layer_norm_eps": np.nan}, "layer_norm_eps=nan is not valid"),
         ("small", {"two_stage": False}, "two_stage=False is not supported"),
         ("small", {"position_embedding_type": "learned"}, "'learned' is not supported"),
         ("small", {"backbone_config": {"model_type": "resnet"}}, "model_type='resnet'"),

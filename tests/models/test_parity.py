@@ -1,5 +1,6 @@
 """Agreement with transformers on checkpoints in which every parameter is random."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -35,7 +36,9 @@ def test_grounding_dino_with_untied_heads_at_a_size_that_runs_in_chunks(tmp_path
     assert_same_answer(load_detector(folder, PHRASES, size=203)(image), reference(image))
 
 
-def test_detr(checkpoint, image):
+@pytest.mark.parametrize("formulation", ["cpu", "gpu"])
+def test_detr(checkpoint, image, monkeypatch, formulation):
+    monkeypatch.setattr(jax, "default_backend", lambda: formulation)
     expected = ReferenceDetector(checkpoint("small-detr"), LABELS)(image)
     detector = load_detector(checkpoint("small-detr"), LABELS)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
@@ -65,5 +66,5 @@ def _resembles(value: Any, example: object) -> bool:
     if type(example) is int:
         return type(value) is int and value > 0
     if type(example) is float:
-        return type(value) in (int, float)
+        return type(value) in (int, float) and math.isfinite(value)
     return type(value) is type(example)
