@@ -106,7 +106,8 @@ def step(
         state.levels,
         _measure(settings, samples, noise),
     )
-    strength = jnp.clip(jnp.maximum(levels.fog, levels.darkness), 0, 1) * _shows_a_scene(grey)
+    need = jnp.clip(jnp.maximum(levels.fog, levels.darkness), 0, 1)
+    strength = need * _shows_a_scene(grey, noise**2 * _GRID**2 / math.prod(image.shape[:2]))
     rows = jax.lax.cond(
         strength > 0,
         lambda: _correct(settings, levels, strength, image),
@@ -189,13 +190,16 @@ def _weight_of_news(
     return 1 - kept * (1 - _ramp(change, 0.15, 0.3))
 
 
-def _shows_a_scene(grey: Float[Array, "grid grid samples"]) -> Float[Array, ""]:
+def _shows_a_scene(
+    grey: Float[Array, "grid grid samples"], tile_noise_power: Float[Array, ""]
+) -> Float[Array, ""]:
     """Returns 0 for a blank frame, however noisy or unevenly lit, and 1 for a scene.
 
     Noise averages out within a tile, and a gradient has no curvature from one tile to the next.
     """
     curvature = sum(jnp.mean(jnp.diff(grey.mean(-1), 2, axis) ** 2) for axis in (0, 1)) / 12
-    return _ramp(jnp.sqrt(curvature / (grey.var(-1).mean() + _LEVEL**2)), 0.17, 0.25)
+    structure = jnp.maximum(curvature - tile_noise_power, 0)
+    return _ramp(jnp.sqrt(structure / (grey.var(-1).mean() + _LEVEL**2)), 0.17, 0.25)
 
 
 def _correct(
