@@ -27,6 +27,8 @@ class MethodSettings(Settings):
     """docs/segmentation.md explains each. Choices and sizes are static; numbers are leaves."""
 
     exposure: str = choice("off", "on")
+    dark_level: Any = number(0.46)
+    target_mean: Any = number(0.45)
     normalisation: str = choice(*RULES)
     source_weight: Any = number(0.0)
     momentum: Any = number(0.1)
@@ -71,6 +73,7 @@ _LEARNING = (
 )
 _READ_WHEN: dict[str, Callable[[MethodSettings], bool]] = {
     **dict.fromkeys(_LEARNING.split(), lambda s: s.learns),
+    **dict.fromkeys(("dark_level", "target_mean"), lambda s: s.exposure == "on"),
     "source_weight": lambda s: s.normalisation in BLENDING_RULES,
     "momentum": lambda s: s.normalisation in AVERAGING_RULES,
     "prompt_rate_factor": lambda s: s.prompt != "none",

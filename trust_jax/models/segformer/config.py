@@ -25,13 +25,14 @@ class SegformerConfig:
             model_type="segformer",
             hidden_act="gelu",
             num_channels=3,
-            num_encoder_blocks=4,
             reshape_last_stage=True,
         )
         self = config.fill(cls)
+        if (stages := config.get("num_encoder_blocks", 4)) not in (2, 3, 4):
+            raise config.error(f"num_encoder_blocks must be 2 to 4, not {stages}.")
         for name, value in vars(self).items():
-            if isinstance(value, tuple) and len(value) != 4:
-                raise config.error(f"{name} needs a value for each of 4 stages, not {value}.")
+            if isinstance(value, tuple) and len(value) != stages:
+                raise config.error(f"{name} needs a value for each of {stages} stages: {value}.")
         if any(map(int.__mod__, self.hidden_sizes, self.num_attention_heads)):
             raise config.error("each of hidden_sizes must divide among its num_attention_heads.")
         return self

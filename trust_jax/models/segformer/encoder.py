@@ -131,7 +131,7 @@ class Hook(nnx.Module):
 
 
 class Encoder(nnx.Module):
-    """Four stages. Each stage's blocks are stacked and scanned, so B5 compiles as fast as B0."""
+    """Each stage's blocks are stacked and scanned, so B5 compiles as fast as B0."""
 
     def __init__(self, weights: Weights, config: SegformerConfig) -> None:
         self.patch_embeddings, self.block, self.layer_norm = nnx.List(), nnx.List(), nnx.List()

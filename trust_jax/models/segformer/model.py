@@ -55,7 +55,8 @@ class Head(nnx.Module):
             Linear(weights / "linear_c" / stage / "proj", inputs, width)
             for stage, inputs in enumerate(config.hidden_sizes)
         )
-        self.linear_fuse = _Pointwise(weights / "linear_fuse", 4 * width, width, bias=False)
+        joined = len(self.linear_c) * width
+        self.linear_fuse = _Pointwise(weights / "linear_fuse", joined, width, bias=False)
         self.batch_norm = _BatchNorm(weights / "batch_norm", width)
         self.classifier = _Pointwise(weights / "classifier", width, num_classes, bias=True)
 
@@ -66,7 +67,7 @@ class Head(nnx.Module):
         concatenation, which would cost more than all of B0's encoder, is never formed.
         """
         height, width, _ = stages[0].shape
-        mixers = jnp.split(self.linear_fuse.kernel[0, 0], 4)[::-1]  # The deepest comes first.
+        mixers = jnp.split(self.linear_fuse.kernel[0, 0], len(stages))[::-1]  # Deepest first.
         parts, bias = [], jnp.zeros(())
         for x, linear, mixer in zip(stages, self.linear_c, mixers, strict=True):
             part = jnp.linalg.multi_dot([x.reshape(-1, x.shape[-1]), linear.kernel[...], mixer])

@@ -19,7 +19,7 @@ class TokenPrompt(Prompt):
     """Each block sees its tokens as an extra top row of the grid, stretched to the grid's width."""
 
     def __init__(self, weights: Weights, spec: SegmenterSpec) -> None:
-        shapes = zip(spec.config.depths, _TOKENS, spec.config.hidden_sizes, strict=True)
+        shapes = zip(spec.config.depths, _TOKENS, spec.config.hidden_sizes, strict=False)
         self.tokens = nnx.List(nnx.Param(weights.take("weight", *shape)) for shape in shapes)
 
     def run_stage(

@@ -35,7 +35,7 @@ class PatchPrompt(Prompt):
 
     @staticmethod
     def regulariser() -> optax.GradientTransformation:
-        """Pulls agnostic values back to their recent mean, the harder the larger their gradients."""
+        """Pulls agnostic values back to their recent mean, as hard as their gradients are large."""
         name = "agnostic"
 
         def init(values: Parameters) -> tuple[Array, Array]:

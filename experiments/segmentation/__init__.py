@@ -1,0 +1,1 @@
+"""The tables and figures of the segmentation paper, training, and the benchmark."""

@@ -1,0 +1,101 @@
+"""Runs methods on streams, once: every finished run is kept on disk, and the tables share them."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from absl import logging
+
+from experiments.segmentation.streams import Stream, Suite, open_suite
+from trust_jax.data.storage import read_json_object
+from trust_jax.evaluation.mask_protocols import run_continual
+from trust_jax.evaluation.report import write_json
+from trust_jax.models.segmenter import Segmenter, load_segmenter
+from trust_jax.pipeline.segment_inputs import label_scheme
+from trust_jax.segmentation.methods import METHODS, make_segmentation_adapter
+from trust_jax.segmentation.settings import MethodSettings
+from trust_jax.segmentation.state import State
+
+Report = dict[str, Any]
+
+VERSION = 1
+RATE_TRIALS = (1, 10, 100)
+"""Multiples of its preset's learning rate that every method that learns gets to try."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Lab:
+    """A model, the data, and how many frames of each stream to use (None for all)."""
+
+    model: str
+    data: Path
+    cache: Path
+    frames: int | None = None
+    size: tuple[int, int] | None = None
+
+    @functools.cached_property
+    def segmenter(self) -> Segmenter:
+        return load_segmenter(self.model, size=self.size)
+
+    @functools.cached_property
+    def suite(self) -> Suite:
+        """The streams at their full length."""
+        return open_suite(self.data, label_scheme(self.segmenter.spec))
+
+    @property
+    def weather(self) -> dict[str, Stream]:
+        return {name: s.shortened(self.frames) for name, s in self.suite.weather.items()}
+
+    @property
+    def shifts(self) -> dict[str, Stream]:
+        return self.weather | {n: s.shortened(self.frames) for n, s in self.suite.others.items()}
+
+    @property
+    def fog(self) -> Stream:
+        return next(iter(self.weather.values()))
+
+    def start(self, method: str, settings: Mapping[str, Any]) -> State:
+        return make_segmentation_adapter(method, **settings).init(self.segmenter)
+
+    def run(
+        self,
+        method: str,
+        settings: Mapping[str, Any],
+        streams: Sequence[Stream],
+        rounds: int = 1,
+        **protocol: Any,
+    ) -> list[Report]:
+        """Returns `run_continual`'s reports. `protocol` is as for `run_stream`."""
+        recipe = MethodSettings(**(METHODS[method] | dict(settings))).in_effect()
+        what = repr((VERSION, self._fingerprint, recipe, list(streams), rounds, protocol))
+        path = self.cache / f"{method}-{hashlib.sha256(what.encode()).hexdigest()[:20]}.json"
+        if not path.exists():
+            logging.info("Running %s %s %s", method, dict(settings), protocol)
+            reports = run_continual(self.start(method, settings), streams, rounds, **protocol)
+            write_json(path, {"version": VERSION, "reports": list(reports)})
+        return read_json_object(path)["reports"]
+
+    def tuned(self, method: str, **protocol: Any) -> dict[str, float]:
+        """Returns the best of `RATE_TRIALS` on the tuning stream, as settings."""
+        preset = MethodSettings(**METHODS[method])
+        if not preset.learns:
+            return {}
+        stream = self.suite.tuning.shortened(self.frames)
+        trials = [{"learning_rate": float(f"{preset.learning_rate * k:g}")} for k in RATE_TRIALS]
+        return max(trials, key=lambda t: self.run(method, t, [stream], **protocol)[0]["miou"])
+
+    def online(self, method: str, stream: Stream, **protocol: Any) -> Report:
+        """One pass from the source model, at the tuned rate."""
+        return self.run(method, self.tuned(method, **protocol), [stream], **protocol)[0]
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self.segmenter.spec.files).encode())
+        for tensor in jax.tree.leaves(self.segmenter):
+            digest.update(np.asarray(tensor).tobytes())
+        return digest.hexdigest()

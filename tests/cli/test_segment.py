@@ -1,0 +1,108 @@
+# ruff: noqa: F811 (a test's argument names the fixture that is imported)
+import json
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from experiments.segmentation.reference import Inference
+from tests.pipeline.fakes import write_video
+from tests.segmentation.helpers import (  # noqa: F401
+    CLASSES,
+    labels,
+    model,
+    picture,
+    quick_compilation,
+    save,
+    write_folders,
+)
+from trust_jax import read_video
+
+
+@pytest.fixture
+def segment(cli, model, tmp_path, monkeypatch):
+    """Runs in a folder with three images and their labels."""
+    monkeypatch.chdir(tmp_path)
+    write_folders(tmp_path, 3)
+    return lambda *flags, input="images": cli(
+        "segment", input, f"--model={model}", "--out=out", *flags
+    )
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_folder_gets_masks_overlays_metrics_and_a_model(segment, tmp_path):
+    assert segment("--labels=labels")[0] == 0
+    out = tmp_path / "out"
+    masks = np.array([PIL.Image.open(out / f"masks/{index}.png") for index in range(3)])
+    truth = np.array([labels(index) for index in range(3)])
+    masks, truth = masks[truth != 255], truth[truth != 255]
+    ious = [
+        np.sum((masks == c) & (truth == c)) / np.sum((masks == c) | (truth == c))
+        for c in range(CLASSES)
+    ]
+    assert json.loads((out / "metrics.json").read_text())["miou"] == pytest.approx(
+        100 * np.mean(ious)
+    )
+    assert PIL.Image.open(out / "overlays/2.jpg").size == (54, 30)
+    assert Inference(out / "model")(picture(0)).shape == (30, 54)
+    assert json.loads((out / "run.json").read_text())["complete"]
+
+
+def test_source_masks_are_transformers(segment, model, tmp_path):
+    assert segment("--method=source", input="images/1.png")[0] == 0
+    mask = PIL.Image.open(tmp_path / "out/masks/1.png")
+    np.testing.assert_array_equal(mask, Inference(model)(picture(1)))
+
+
+def test_ttap_saves_its_prompts(segment, tmp_path):
+    assert segment("--method=ttap")[0] == 0
+    assert (tmp_path / "out/model/model_prompts.safetensors").exists()
+
+
+def test_a_video_is_scored_on_its_labelled_frames(segment, tmp_path):
+    write_video(tmp_path / "clip.mp4", [picture(seed) for seed in range(5)])
+    assert segment("--labels=labels", "--max_frames=4", input="clip.mp4")[0] == 0
+    assert sorted(path.name for path in (tmp_path / "out/masks").iterdir())[-1] == "000003.png"
+    assert len(list(read_video(tmp_path / "out/overlay.mp4"))) == 4
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["frames"] == 3
+
+
+def test_results_are_replaced_only_on_request_and_only_by_a_run_that_can_work(segment, tmp_path):
+    segment("--labels=labels")
+    before = contents(tmp_path / "out")
+    assert "--overwrite" in segment()[1]
+    assert "would be overwritten" in segment("--overwrite", input="out/overlays")[1]
+    assert "would be overwritten" in segment("--overwrite", "--model=out/model")[1]
+    (tmp_path / "images/2.png").write_bytes(b"broken")
+    assert "2.png cannot be read" in segment("--overwrite")[1]
+    assert contents(tmp_path / "out") == before
+    assert segment("--overwrite", "--max_frames=1")[0] == 0
+    assert not (tmp_path / "out/metrics.json").exists()
+    assert not (tmp_path / "out/masks/1.png").exists()
+
+
+def test_masks_that_segment_did_not_write_are_never_replaced(segment, tmp_path):
+    own = save(labels(0), tmp_path / "out/masks/mine.png")
+    assert "not written by segment" in segment("--overwrite")[1]
+    assert own.exists()
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--method=tnet", "Nearest"),
+        ("--size=540", "960x540"),
+        ("--size=1x1", "size must be"),
+        ("--labels=nowhere", "not a folder"),
+        ("--labels=.", "No image has labels"),
+        ("--labels=images", "colours"),
+    ],
+)
+def test_bad_input_writes_nothing(segment, tmp_path, flag, message):
+    status, errors = segment(flag)
+    assert status != 0
+    assert message in errors
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,59 @@
+# ruff: noqa: F811 (a test's argument names the fixture that is imported)
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from experiments.segmentation import default_method, train
+from experiments.segmentation import lab as labs
+from experiments.segmentation.streams import Frame, Stream
+from experiments.segmentation.study import Result, Row, miou_table, write
+from tests.segmentation.helpers import model, picture, quick_compilation, save, write_folders  # noqa: F401
+from trust_jax import make_segmentation_adapter
+from trust_jax.data.masks import LabelScheme, list_samples
+from trust_jax.evaluation.mask_protocols import run_stream
+from trust_jax.models.segmenter import untrained_segmenter
+
+
+@pytest.fixture
+def lab(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("experiments.segmentation.streams._REPORTED_DAY_FRAMES", 4)
+    write_folders(tmp_path / "day_test", 8)
+    write_folders(tmp_path / "dusk", 3)
+    return labs.Lab(str(model), tmp_path, tmp_path / "runs", frames=2)
+
+
+def test_settings_are_chosen_on_pictures_that_are_not_reported(lab):
+    streams = [*lab.suite.weather.values(), *lab.suite.others.values()]
+    reported = {frame.sample for stream in streams for frame in stream.frames}
+    assert not reported & {frame.sample for frame in lab.suite.tuning.frames}
+    assert [frame.drift for frame in lab.suite.tuning.frames] == ["fog", "night", "rain", "snow"]
+
+
+def test_a_table_runs_nothing_twice(lab, tmp_path, monkeypatch):
+    rows = {"Source": Row("source"), "TENT": Row("tent")}
+    table = miou_table(lab, rows, lab.shifts)
+    assert len(list(lab.cache.iterdir())) == 2 * 5 + len(labs.RATE_TRIALS)
+    monkeypatch.setattr(labs, "run_continual", None)
+    assert miou_table(lab, rows, lab.shifts) == table
+    with pytest.raises(TypeError):  # Other frames are another run.
+        miou_table(lab, rows, dataclasses.replace(lab, frames=1).shifts)
+    write(Result([table]), tmp_path / "table")
+    assert json.loads((tmp_path / "table.json").read_text())["tables"][0]["rows"] == table.rows
+
+
+def test_the_default_methods_study_has_every_round(lab):
+    online, rounds = default_method.study(lab).tables
+    source, adapted = (row[online.headers.index("fog")] for row in online.rows)
+    assert len(rounds.rows) == 10
+    assert rounds.rows[0][1] == pytest.approx(adapted - source)
+
+
+def test_training_from_scratch_learns(model, tmp_path):
+    samples = list_samples(*write_folders(tmp_path, 1))
+    save(np.uint8(picture(0)[..., 0] > 128), samples[0].labels)
+    trained = train.train(untrained_segmenter(model), samples, epochs=80, batch_size=1, rate=0.02)
+    stream = Stream((Frame(samples[0]),), LabelScheme(5))
+    _, report = run_stream(make_segmentation_adapter("source").init(trained), stream)
+    assert report["pixel_accuracy"] > 75

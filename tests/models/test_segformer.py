@@ -1,0 +1,166 @@
+# ruff: noqa: F811 (a test's argument names the fixture that is imported)
+import json
+import shutil
+
+import jax
+import numpy as np
+import PIL.Image
+import pytest
+import safetensors.numpy
+import torch
+
+from experiments.segmentation.reference import Inference, write_random_segformer
+from tests.models.helpers import from_hub, rewrite_tensors
+from tests.segmentation.helpers import model, picture, quick_compilation  # noqa: F401
+from trust_jax import InputError, load_segmenter, make_segmentation_adapter
+from trust_jax.data.images import read_image
+from trust_jax.models.segformer.parameters import checkpoint_tensors
+from trust_jax.models.segformer.resampling import best_classes, resize_pixels
+from trust_jax.models.segmenter import DEFAULT_MODEL, PROMPTS_FILE, save_segmenter
+
+
+def assert_matches_transformers(folder, image, scratch):
+    segmenter, reference = load_segmenter(folder), Inference(folder)
+    pixels = reference.pixels(image)
+    expected = reference.model.requires_grad_()(pixels).logits[0]
+    cotangent = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
+    expected.backward(cotangent)
+
+    @jax.jit
+    @jax.default_matmul_precision("highest")
+    def forward_and_back(weights):
+        x = pixels[0].permute(1, 2, 0).numpy()
+        logits, back = jax.vjp(lambda w: segmenter.spec.layout.build(w)(x), weights)
+        return logits, *back(cotangent.numpy())
+
+    logits, gradients = forward_and_back(segmenter.weights)
+    np.testing.assert_allclose(logits, expected.detach(), atol=1e-4)
+    for parameter in reference.model.parameters():  # Saving gives them the file's names.
+        parameter.data = parameter.grad
+    reference.model.save_pretrained(scratch)
+    desired = safetensors.numpy.load_file(scratch / "model.safetensors")
+    actual = checkpoint_tensors(gradients)
+    assert actual.keys() == desired.keys()
+    for name in desired:
+        # A key's bias cancels in the softmax, so its gradient is rounding noise.
+        if not name.endswith(("running_mean", "running_var", "tracked", "key.bias")):
+            tolerance = 2e-3 * np.abs(desired[name]).max()  # One flipped ReLU costs this much.
+            np.testing.assert_allclose(actual[name], desired[name], atol=tolerance, err_msg=name)
+
+
+def test_logits_and_gradients_match_on_random_weights(tmp_path):
+    folder = write_random_segformer(tmp_path / "model", "small", (101, 70))
+    assert_matches_transformers(folder, picture(0), tmp_path / "gradients")
+
+
+def test_logits_and_gradients_match_on_trained_weights(shared, tmp_path):
+    image = read_image(min((shared / "camvid/dusk/images").iterdir()))
+    assert_matches_transformers(shared / "models/segformer-b0-camvid", image, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "top_row", "tolerance"),
+    [
+        ("nvidia/segformer-b0-finetuned-ade-512-512", [-4.6310, -5.5232, -6.2356], 1e-3),
+        ("nvidia/segformer-b1-finetuned-cityscapes-1024-1024", [-13.5748, -13.9111, -12.65], 0.1),
+    ],
+)
+def test_published_logits(shared, name, top_row, tolerance):
+    try:
+        segmenter = from_hub(lambda name: load_segmenter(name, size=(512, 512)), name)
+    except InputError as error:
+        if "Pickled weights" not in str(error):
+            raise
+        pytest.skip(f"the hub serves {name} only as a pickle")
+    preprocessor = segmenter.spec.preprocessor
+    pixels = preprocessor.resize(read_image(shared / "formats/000000039769.png"))
+    logits = segmenter.network(preprocessor.normalise(pixels))
+    np.testing.assert_allclose(logits[0, 0, :3], top_row, atol=tolerance)
+
+
+def test_the_default_model_matches_transformers(tmp_path):
+    segmenter = from_hub(load_segmenter, DEFAULT_MODEL)
+    assert segmenter.spec.class_names[:2] == ("road", "sidewalk")
+    save_segmenter(segmenter, tmp_path / "model")
+    assert_matches_transformers(tmp_path / "model", picture(0), tmp_path / "gradients")
+
+
+@pytest.mark.parametrize("resample", [PIL.Image.BILINEAR, PIL.Image.BICUBIC])
+@pytest.mark.parametrize("shape", [(11, 17), (47, 20), (30, 131)])
+def test_pixels_are_resized_exactly_as_pillow_does(shape, resample):
+    expected = PIL.Image.fromarray(picture(0)).resize(shape[::-1], resample)
+    resized = jax.jit(resize_pixels, static_argnums=(1, 2))(picture(0), shape, resample)
+    np.testing.assert_array_equal(resized, expected)
+
+
+@pytest.mark.parametrize("shape", [(23, 31), (4, 5)])
+def test_masks_come_from_torchs_bilinear_logits(shape):
+    logits = torch.randn(2, 6, 7, 9, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.interpolate(logits, shape, mode="bilinear").softmax(1).max(1)
+    mask, confidence = jax.jit(best_classes, static_argnums=1)(logits.numpy(), shape)
+    np.testing.assert_array_equal(mask, expected.indices)
+    np.testing.assert_allclose(confidence, expected.values, atol=1e-5)
+
+
+def test_saving_returns_every_tensor_unchanged(model, tmp_path):
+    save_segmenter(load_segmenter(model), tmp_path)
+    saved, original = (
+        safetensors.numpy.load_file(folder / "model.safetensors") for folder in (tmp_path, model)
+    )
+    np.testing.assert_equal(saved, original)
+
+
+def edited(model, tmp_path, file, **options):
+    folder = shutil.copytree(model, tmp_path / "copy")
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | options))
+    return folder
+
+
+def test_a_size_saved_as_one_number_is_a_square(model, tmp_path):
+    folder = edited(model, tmp_path, "preprocessor_config.json", size=48)
+    assert load_segmenter(folder).spec.shape == (48, 48)
+    assert load_segmenter(folder, size=(64, 32)).spec.shape == (32, 64)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model_type": "detr"}, "model_type"),
+        ({"depths": [1, 1]}, "have no place"),
+        ({"depths": [1, 3]}, "is missing"),
+        ({"strides": [4]}, "each of 2 stages"),
+        ({"num_attention_heads": [3, 2]}, "must divide"),
+        ({"id2label": {"0": "a", "2": "b"}}, "id2label"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(model, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        load_segmenter(edited(model, tmp_path, "config.json", **options))
+
+
+def test_a_backbone_without_a_head_is_refused(model, tmp_path):
+    folder = rewrite_tensors(
+        edited(model, tmp_path, "config.json"),
+        lambda tensors: {name: t for name, t in tensors.items() if "decode_head" not in name},
+    )
+    with pytest.raises(InputError, match=r"decode_head.* is missing"):
+        load_segmenter(folder)
+
+
+@pytest.mark.parametrize("size", [(4, 40), (4000, 40), 40, (40.5, 40)])
+def test_a_bad_size_is_refused(model, size):
+    with pytest.raises(InputError, match="size must be"):
+        load_segmenter(model, size=size)
+
+
+def test_prompts_travel_with_the_model(model, tmp_path):
+    prompted = make_segmentation_adapter("svdp").init(load_segmenter(model)).source
+    save_segmenter(prompted, tmp_path)
+    assert load_segmenter(tmp_path).prompts.keys() == {"offsets"}
+    with pytest.raises(InputError, match="trained with svdp prompts"):
+        make_segmentation_adapter("ttap").init(load_segmenter(tmp_path))
+    with pytest.raises(InputError, match="another network or size"):
+        make_segmentation_adapter("source").init(load_segmenter(tmp_path, size=(32, 32)))
+    safetensors.numpy.save_file({}, tmp_path / PROMPTS_FILE, {"version": "2", "prompt": "svdp"})
+    with pytest.raises(InputError, match="upgrade"):
+        load_segmenter(tmp_path)

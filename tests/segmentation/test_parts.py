@@ -1,0 +1,89 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.segmentation.helpers import quick_compilation  # noqa: F401
+from trust_jax.models.segformer.model import Moments
+from trust_jax.segmentation.memory import Bank
+from trust_jax.segmentation.normalisation import Statistics, normalise
+from trust_jax.segmentation.objectives import OBJECTIVES, region_weights
+from trust_jax.segmentation.prompts.dvpt import PatchPrompt
+
+RNG = np.random.default_rng(0)
+FIRST, SECOND = RNG.normal(2, 3, (2, 2, 4, 5, 64)).astype(np.float32)
+SOURCE = Moments(*RNG.uniform(0.5, 2, (2, 64)).astype(np.float32))
+
+
+def second_batch(rule, features=SECOND):
+    _, seen = normalise(rule, FIRST, Statistics.initial(SOURCE), SOURCE, 0.25, 0.1)
+    return normalise(rule, features, seen, SOURCE, 0.25, 0.1)[0]
+
+
+def moments(features):
+    return np.stack([features.mean((0, 1, 2)), features.var((0, 1, 2))])
+
+
+@pytest.mark.parametrize(
+    ("rule", "shares"),
+    [
+        ("source", (1, 0, 0)),
+        ("batch", (0.25, 0, 0.75)),
+        ("moving", (0.25 + 0.75 * 0.81, 0.75 * 0.09, 0.75 * 0.1)),
+        ("local", (1, 0, 0)),
+        ("global", (0, 0.9, 0.1)),
+    ],
+)
+def test_rules_weigh_the_source_and_two_batches(rule, shares):
+    mean, variance = np.tensordot(shares, [np.stack(SOURCE), moments(FIRST), moments(SECOND)], 1)
+    expected = (SECOND - mean) / np.sqrt(variance + 1e-5)
+    np.testing.assert_allclose(jax.jit(second_batch, static_argnums=0)(rule), expected, atol=1e-4)
+
+
+def test_renormalisation_has_the_batchs_gradient():
+    # A batch's own normalisation ignores a common shift; the source's does not.
+    gradient = jax.jit(jax.grad(lambda x, rule: second_batch(rule, x).sum()), static_argnums=1)
+    assert np.abs(gradient(SECOND, "local")).max() < 1e-4 < gradient(SECOND, "source").min()
+
+
+def test_layer_and_group_norm_match_torch():
+    x = torch.tensor(SECOND)
+    np.testing.assert_allclose(second_batch("layer"), functional.layer_norm(x, [64]), atol=1e-5)
+    expected = functional.group_norm(x.permute(0, 3, 1, 2), 32).permute(0, 2, 3, 1)
+    np.testing.assert_allclose(second_batch("group"), expected, atol=1e-5)
+
+
+def test_the_hard_objective_is_torchs_cross_entropy():
+    logits, target = torch.tensor(FIRST), torch.tensor(SECOND)
+    expected = functional.cross_entropy(logits, target.argmax(1), reduction="none")
+    actual = jax.jit(OBJECTIVES["hard"])(logits.log_softmax(1).numpy(), SECOND)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_resampling_gives_a_rare_class_as_much_weight_as_a_common_one():
+    is_rare = np.zeros((16, 16), bool)
+    is_rare[:4, :4] = True
+    logits = np.stack([~is_rare, is_rare])[None].astype(np.float32)
+    draw = jax.jit(jax.vmap(lambda key: region_weights(logits, 4, key)[0]))
+    weights = np.array(draw(jax.random.split(jax.random.key(0), 300))).mean(0)
+    assert weights[is_rare].sum() == pytest.approx(weights[~is_rare].sum(), rel=0.1)
+
+
+def test_the_bank_votes_with_the_classes_of_similar_pixels():
+    features = np.eye(2, dtype=np.float32)[None, None]
+    logits = 20 * np.moveaxis(features, -1, 1)
+    vote = jax.jit(Bank.vote)
+    bank, first = vote(Bank.empty(128, 2, 2), features, logits, jax.random.key(0))
+    _, second = vote(bank, features, -logits, jax.random.key(1))
+    assert not np.any(first)
+    np.testing.assert_allclose(second, logits / 20, atol=1e-4)
+
+
+def test_dvpt_holds_back_only_its_agnostic_patch():
+    zero, one = ({"specific": jnp.full(1, v), "agnostic": jnp.full(1, v)} for v in (0.0, 1.0))
+    regulariser = PatchPrompt.regulariser()
+    _, state = regulariser.update(one, regulariser.init(zero), zero)
+    gradients, _ = regulariser.update(zero, state, one)
+    assert gradients["specific"] == 0 < gradients["agnostic"]
