@@ -14,7 +14,8 @@ from trust_jax.cli.main import main as trust_jax
 FLAGS = (
     "--model=facebook/detr-resnet-50",
     "--classes=person,car,bicycle",
-    "--size=320",  # The clip is only 640x272, so a larger size costs time and adds no detail.
+    "--size=320",  # The clip is only 640x272.
+    "--max_frames=187",  # Where the traffic ends.
     "--out=out/demo",
     "--overwrite",
 )

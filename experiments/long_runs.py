@@ -19,11 +19,13 @@ from tabulate import tabulate
 from experiments.mimic import mimic_grounding_dino
 from trust_jax.data.recording import Origin, Recording, load_recording
 from trust_jax.data.recording_writer import write_recording
+from trust_jax.detection.methods import DEFAULT_METHOD
 from trust_jax.pipeline.results import CHECKPOINT, read_run
 from trust_jax.types import FrameOutputs
 
 RECORDING = flags.DEFINE_string("recording", None, "A DETR recording.", required=True)
 VIDEO = flags.DEFINE_string("video", None, "An MP4 file.", required=True)
+METHOD = flags.DEFINE_string("method", DEFAULT_METHOD, "The adaptation method.")
 
 # A small, occasional network leaves the rest of the pipeline to be measured.
 _DETR = "--model=facebook/detr-resnet-50", "--classes=car,person", "--size=96", "--detect_every=10"
@@ -54,6 +56,7 @@ def repeat_video(video: str, repeats: int, path: Path) -> Path:
 def measure(name: str, out: Path, *arguments: object) -> tuple:
     """Returns a row of the table. A run of a few frames first fills the compilation cache."""
     program = [sys.executable, "-m", "trust_jax", "detect", f"--out={out / name}", "--overwrite"]
+    program.append(f"--method={METHOD.value}")
     command = [*program, *map(str, arguments)]
     subprocess.run([*command, "--max_frames=2"], check=True, stdout=subprocess.DEVNULL)
     start = time.perf_counter()
