@@ -118,6 +118,10 @@ def _row_errors(ours: dict, peers: dict) -> tuple[np.ndarray, np.ndarray]:
     return abs(ours["scores"] - peers["scores"]), abs(ours["boxes"] - peers["boxes"]).max(-1)
 
 
+def _spread(errors: np.ndarray) -> str:
+    return f"median {np.median(errors):.2g}, largest {errors.max():.2g}"
+
+
 def _report_costs(peer: Run, cold: Run, warm: Run) -> None:
     rows = {
         "Frame (s)": (peer.frame.seconds, warm.frame.seconds),
@@ -146,8 +150,11 @@ def _report_errors(ours: dict, peers: dict, folder: Path, image: np.ndarray, dty
         scores, boxes = _row_errors(ours, peers)
         proposal_error = abs(ours["proposal_scores"] - peers["proposal_scores"]).max()
         print(f"Proposal logits differ by at most {proposal_error:.1e}. In the peer's order:")
-    print(f"Score error: median {np.median(scores):.1e}, largest {scores.max():.1e}.")
-    print(f"Box error: median {np.median(boxes):.1e} px, largest {boxes.max():.1e} px.", flush=True)
+    confident = peers["scores"] >= 0.5
+    for name, rows in {"All": np.ones_like(confident), "Scoring 0.5 or more": confident}.items():
+        if rows.any():
+            print(f"{name} ({rows.sum()} rows). Score error: {_spread(scores[rows])}.", end=" ")
+            print(f"Box error in pixels: {_spread(boxes[rows])}.", flush=True)
     return max(scores.max(), proposal_error) <= MAX_SCORE_ERROR and boxes.max() <= MAX_BOX_ERROR
 
 
