@@ -79,7 +79,7 @@ def init(**settings: Any) -> ExposureState:
     fields = ExposureSettings.fields()
     for name in settings.keys() - fields.keys():
         raise unknown_name("exposure setting", name, fields)
-    chosen = ExposureSettings(**{key: checked(fields[key], settings[key]) for key in settings})
+    chosen = ExposureSettings.pick({key: checked(fields[key], settings[key]) for key in settings})
     zero, one, tiles = jnp.zeros(()), jnp.ones(()), jnp.zeros((_GRID, _GRID))
     levels = Levels(zero, zero, tiles, one, jnp.ones(3), one, zero)
     # No picture resembles a blank layout, so the first frame counts as a cut.
@@ -233,7 +233,7 @@ def _blur(image: _Pixels) -> Float[Array, "height 3*width"]:
     height, width, _ = image.shape
     taps = list(enumerate((1, 4, 6, 4, 1)))
     padded = jnp.pad(image, ((2, 2), (2, 2), (0, 0)), "edge").reshape(height + 4, -1)
-    down = sum(tap * jnp.uint16(padded[i : i + height]) for i, tap in taps)
+    down = jnp.uint16(sum(tap * jnp.uint16(padded[i : i + height]) for i, tap in taps))
     across = sum(tap * down[:, 3 * i : 3 * (i + width)] for i, tap in taps)
     return jnp.float32(across) * (_LEVEL / 256)
 
