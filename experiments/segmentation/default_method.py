@@ -1,6 +1,6 @@
 """The default method against the source model: real shifts, clear daytime and ten rounds.
 
---frames shortens only the synthetic streams.
+--frames shortens only the streams of the ten rounds.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ ROUNDS = 10
 
 
 def study(lab: Lab) -> Result:
-    streams = {**lab.suite.others, "clear": lab.suite.clear, **lab.weather}
+    streams = {**lab.suite.others, "clear": lab.suite.clear}
     source, adapted = (
         [lab.run(method, {}, [stream])[0]["miou"] for stream in streams.values()]
         for method in ("source", DEFAULT_METHOD)
@@ -22,7 +22,7 @@ def study(lab: Lab) -> Result:
 
     reports = lab.run(DEFAULT_METHOD, {}, list(lab.weather.values()), ROUNDS)
     gains = np.reshape([report["miou"] for report in reports], (ROUNDS, -1))
-    gains -= source[-len(lab.weather) :]
+    gains -= [lab.online("source", stream)["miou"] for stream in lab.weather.values()]
     rows = [[str(index + 1), *row] for index, row in enumerate(gains.tolist())]
     return Result([online, Table(["Gain over the source in round", *lab.weather], rows)])
 

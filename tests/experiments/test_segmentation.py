@@ -44,8 +44,8 @@ def test_a_table_runs_nothing_twice(lab, tmp_path, monkeypatch):
 
 
 def test_the_default_methods_study_has_every_round(lab):
-    online, rounds = default_method.study(lab).tables
-    source, adapted = (row[online.headers.index("fog")] for row in online.rows)
+    _, rounds = default_method.study(lab).tables
+    source, adapted = (lab.online(method, lab.fog)["miou"] for method in ("source", "steady"))
     assert len(rounds.rows) == 10
     assert rounds.rows[0][1] == pytest.approx(adapted - source)
 

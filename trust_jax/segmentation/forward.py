@@ -54,18 +54,21 @@ class Model:
         return Pass(head.classify(activations), activations, statistics)
 
     def over_views(self, scales: tuple[Images, ...], cue: Any) -> tuple[Pass, Logits]:
-        """Returns the plain view's answer, and the logarithm of all views' mean probabilities."""
+        """Returns the plain view's answer, and the log-probabilities of all views together."""
         views, count = VIEWS[self.state.settings.views], len(scales[0])
         if not views.mirrored:
             plain = self(scales[0], cue)
             return plain, plain.logits
         passes = [self(*_doubled(images, images[:, :, ::-1], cue)) for images in scales]
-        total = jnp.zeros(())
+        total, as_logits = jnp.zeros(()), self.state.settings.averaged == "logits"
         for logits, _, _ in passes:
-            probs = jax.nn.softmax(resize(logits, self.state.source.spec.shape), CLASS_AXIS)
-            total += probs[:count] + probs[count:, ..., ::-1]
+            scores = resize(logits, self.state.source.spec.shape)
+            scores = scores if as_logits else jax.nn.softmax(scores, CLASS_AXIS)
+            total += scores[:count] + scores[count:, ..., ::-1]
         logits, activations, statistics = passes[0]
         plain = Pass(logits[:count], activations[:count], statistics)
+        if as_logits:
+            return plain, jax.nn.log_softmax(total / views.total, CLASS_AXIS)
         return plain, jnp.log(total / views.total + jnp.finfo(jnp.float32).tiny)
 
     def _features(self, images: Images, cue: Any) -> Features:

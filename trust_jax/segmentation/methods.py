@@ -60,8 +60,9 @@ METHODS: dict[str, _Preset] = {
     "steady": {
         "exposure": "on",
         "views": "four",
+        "averaged": "logits",
         "normalisation": "moving",
-        "source_weight": 0.6,
+        "source_weight": 0.2,
         "momentum": 0.2,
     },
 }

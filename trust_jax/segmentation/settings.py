@@ -28,7 +28,6 @@ class MethodSettings(Settings):
 
     exposure: str = choice("off", "on")
     dark_level: Any = number(0.46)
-    target_mean: Any = number(0.45)
     normalisation: str = choice(*RULES)
     source_weight: Any = number(0.0)
     momentum: Any = number(0.1)
@@ -50,6 +49,7 @@ class MethodSettings(Settings):
     teacher: str = choice("off", "on")
     teacher_decay: Any = number(0.999)
     views: str = choice(*VIEWS)
+    averaged: str = choice("probabilities", "logits")
     gate: str = choice("off", "on")
     gate_confidence: Any = number(0.69)
     seed: Any = number(0, within=(0, 2**24))
@@ -73,14 +73,14 @@ _LEARNING = (
 )
 _READ_WHEN: dict[str, Callable[[MethodSettings], bool]] = {
     **dict.fromkeys(_LEARNING.split(), lambda s: s.learns),
-    **dict.fromkeys(("dark_level", "target_mean"), lambda s: s.exposure == "on"),
+    "dark_level": lambda s: s.exposure == "on",
     "source_weight": lambda s: s.normalisation in BLENDING_RULES,
     "momentum": lambda s: s.normalisation in AVERAGING_RULES,
     "prompt_rate_factor": lambda s: s.prompt != "none",
     "temperature": lambda s: s.objective == "soft",
     "restore_probability": lambda s: s.restoration == "on",
     "teacher_decay": lambda s: s.teacher == "on",
-    "gate": lambda s: s.views != "one",
+    **dict.fromkeys(("averaged", "gate"), lambda s: s.views != "one"),
     "gate_confidence": lambda s: s.gate == "on",
 }
 

@@ -64,14 +64,15 @@ def initial_state(settings: MethodSettings, segmenter: Segmenter) -> State:
     }
     student = Trained(weights, {} if settings.prompt == "none" else source.prompts)
     sizes = source.spec.config.decoder_hidden_size, len(source.spec.class_names)
-    light = {"dark_level": settings.dark_level, "target_mean": settings.target_mean}
     learned = Learned(
         student=student,
         teacher=student if settings.teacher == "on" else None,
         optimiser=jax.jit(optimiser(settings).init)(student) if settings.learns else None,
         statistics=Statistics.initial(source.network.head.moments),
         bank=Bank.empty(settings.memory, *sizes) if settings.memory else None,
-        exposure=exposure.init(**light) if settings.exposure == "on" else None,
+        exposure=exposure.init(dark_level=settings.dark_level)
+        if settings.exposure == "on"
+        else None,
         key=jax.random.PRNGKey(int(settings.seed)),
     )
     return State(settings, source, prompt_layout, learned)
