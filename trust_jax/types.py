@@ -80,10 +80,36 @@ class FrameOutputs(NamedTuple):
     observed: Bool[Array, ""]
 
 
+class Trace(NamedTuple):
+    """What each track slot was given, before any filtering: the input of offline smoothing.
+
+    Attributes:
+        keys: Tells the slot's track from all others, also while it has no id; -1 when free.
+        queries: The query that the track took, or -1.
+        boxes: That query's box.
+        scores: Its score, or 0.
+        camera_shift: How far the whole picture moved against its course, in pixels.
+        cut: Whether the frame starts a new shot.
+        image_size: Width and height.
+        interval: Seconds since the frame before.
+        observed: Whether the detector saw the frame.
+    """
+
+    keys: Int[Array, "*frames tracks"]
+    queries: Int[Array, "*frames tracks"]
+    boxes: Float[Array, "*frames tracks 4"]
+    scores: Float[Array, "*frames tracks"]
+    camera_shift: Float[Array, "*frames 2"]
+    cut: Bool[Array, " *frames"]
+    image_size: Float[Array, "*frames 2"]
+    interval: Float[Array, " *frames"]
+    observed: Bool[Array, " *frames"]
+
+
 class Detections(NamedTuple):
     """A method's answer for one frame, or for many along leading axes.
 
-    Row q belongs to query q. Methods that bridge misses add a row per track slot after those.
+    Row q belongs to query q. Methods with tracks add a row per track slot after those.
 
     Attributes:
         boxes: x0, y0, x1, y1 in pixels.
@@ -93,6 +119,7 @@ class Detections(NamedTuple):
         track_ids: -1 for a box without a track.
         source_query: The query behind the box; -1 while a track coasts.
         valid: Which rows hold a box.
+        trace: For `smooth`; None from a method without tracks.
     """
 
     boxes: Float[Array, "*frames rows 4"]
@@ -102,6 +129,7 @@ class Detections(NamedTuple):
     track_ids: Int[Array, "*frames rows"]
     source_query: Int[Array, "*frames rows"]
     valid: Bool[Array, "*frames rows"]
+    trace: Trace | None = None
 
 
 class Adapter(NamedTuple):

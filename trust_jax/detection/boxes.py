@@ -24,18 +24,41 @@ def area(boxes: Boxes) -> Float[Array, " *boxes"]:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
-def intersection(a: Boxes, b: Boxes) -> Float[Array, " *boxes"]:
-    """The area shared by broadcast pairs of boxes."""
-    width = jnp.minimum(a[..., 2], b[..., 2]) - jnp.maximum(a[..., 0], b[..., 0])
-    height = jnp.minimum(a[..., 3], b[..., 3]) - jnp.maximum(a[..., 1], b[..., 1])
-    return jnp.maximum(width, 0) * jnp.maximum(height, 0)
-
-
 def iou(a: Boxes, b: Boxes) -> Float[Array, " *boxes"]:
-    """Intersection over union of broadcast pairs of boxes; 0 when both are empty."""
-    shared = intersection(a, b)
-    return shared / jnp.maximum(area(a) + area(b) - shared, TINY)
+    """Intersection over union of broadcast pairs of boxes; 0 when both are empty.
+
+    NumPy inputs stay on the host.
+    """
+    where = a.__array_namespace__().where  # On a CPU it beats minimum, which must look for NaN.
+
+    def overlap(axis: int) -> Float[Array, " *boxes"]:
+        low_a, low_b, high_a, high_b = (
+            a[..., axis],
+            b[..., axis],
+            a[..., axis + 2],
+            b[..., axis + 2],
+        )
+        length = where(high_a < high_b, high_a, high_b) - where(low_a > low_b, low_a, low_b)
+        return where(length > 0, length, 0)
+
+    shared = overlap(0) * overlap(1)
+    return shared / (area(a) + area(b) - shared + TINY)
 
 
-def clip(boxes: Boxes, image_size: Float[Array, " 2"]) -> Boxes:
-    return jnp.clip(boxes, 0, jnp.tile(image_size, 2))
+def clip(boxes: Boxes, image_size: Float[Array, "*#boxes 2"]) -> Boxes:
+    return jnp.clip(boxes, 0, jnp.concatenate([image_size, image_size], axis=-1))
+
+
+def to_coordinates(boxes: Float[Array, "*frames n 4"]) -> Float[Array, "*frames 4 n"]:
+    """The centre and the logarithm of the size, as the motion bank filters them."""
+    log_sizes = jnp.log(jnp.maximum(sizes(boxes), 1e-3))
+    return jnp.concatenate([centres(boxes), log_sizes], axis=-1).mT
+
+
+def from_coordinates(coordinates: Float[Array, "*frames 4 n"]) -> Float[Array, "*frames n 4"]:
+    log_sizes = jnp.clip(coordinates.mT[..., 2:], -3, 14)  # A long prediction may run anywhere.
+    return from_centres(coordinates.mT[..., :2], jnp.exp(log_sizes))
+
+
+def share_inside(boxes: Boxes, image_size: Float[Array, "*#boxes 2"]) -> Float[Array, " *boxes"]:
+    return area(clip(boxes, image_size)) / (area(boxes) + TINY)

@@ -128,6 +128,15 @@ class Clock(NamedTuple):
         zero = jnp.zeros(())
         return cls(zero, jnp.array(False), zero + NOMINAL_INTERVAL, zero, jnp.array(True))
 
+    @property
+    def observed_interval(self) -> Float[Array, ""]:
+        """The time between this observed frame and the last; 0 if this one was skipped."""
+        return jnp.where(self.observed, self.skipped + self.interval, 0)
+
+    def is_stale(self, seconds: float) -> Bool[Array, ""]:
+        """Whether the detector has been skipping frames for longer than `seconds`."""
+        return ~self.observed & (self.skipped + self.interval > seconds)
+
     def tick(self, frame: FrameOutputs) -> "Clock":
         """A time that is missing, runs backwards or is too large for float32 keeps the pace."""
         timed = jnp.isfinite(frame.time)

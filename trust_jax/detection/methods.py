@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from trust_jax.detection import compose
 from trust_jax.detection.cache import BCA_PLUS, ENHANCED_BCA_PLUS
 from trust_jax.detection.compose import Layer, MethodState
+from trust_jax.detection.evidence import EVIDENCE
+from trust_jax.detection.following import FOLLOWING, MERGE_DUPLICATES
 from trust_jax.detection.stad import global_stad, track_stad
 from trust_jax.detection.track_outputs import AUTHORS_RESCORING, FILL_SKIPPED
 from trust_jax.detection.tracks import TRACKS
@@ -37,6 +39,9 @@ class Method(NamedTuple):
 
 
 METHODS = {
+    "trust_plus": Method(
+        (NMS, MERGE_DUPLICATES, FOLLOWING, EVIDENCE), {"nms_iou": 0.65, "track_seconds": 1.2}
+    ),
     # Table 1.
     "vanilla": Method((NMS,)),
     "bca_plus": Method((BCA_PLUS,), {"hybrid_weight": 0.3}),
@@ -44,13 +49,14 @@ METHODS = {
         (STAD_VMF,),
         {
             "hybrid_weight": 0.5,
-            "min_count": 10,
+            "min_count": 2,
             "prior_count": 30,
             "class_prior_weight": 0,
             "detector_weight": 0.2,
             "emission_concentration": 20,
             "max_class_share": 0.5,
         },
+        {"min_count": 10},  # Under the authors' score, far more boxes count as confident.
     ),
     "stad_gaussian": Method(
         (STAD_GAUSSIAN,),
@@ -75,7 +81,7 @@ METHODS = {
     "tracking_gaussian": Method((NMS, TRACKS, TRACK_STAD_GAUSSIAN, FILL_SKIPPED)),
     "tracking_vmf": Method((NMS, TRACKS, TRACK_STAD_VMF, FILL_SKIPPED)),
 }
-DEFAULT_METHOD = "trust"
+DEFAULT_METHOD = "trust_plus"
 
 PAPER_THRESHOLDS = {
     "min_score": 0.1,
@@ -114,6 +120,8 @@ def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
         chosen.setdefault("max_candidates", max(chosen["max_tracks"], fields["max_tracks"].default))
 
     as_in_paper = chosen.get("scoring") == "paper"
+    if as_in_paper and EVIDENCE in layers:
+        raise InputError(f"{name} filters objectness, which the paper's scoring discards.")
     if as_in_paper and TRACKS in layers:
         layers = (*layers[:-1], AUTHORS_RESCORING, FILL_SKIPPED)
 
@@ -144,5 +152,6 @@ def _thresholds(scale: ScoreScale, *, tracked: bool) -> dict[str, float]:
     return {
         **dict.fromkeys(confident, scale.confident),
         "weak_score": scale.weak,
+        "score_ceiling": scale.ceiling,
         "duplicate_weight": min(scale.duplicate_weight, most),
     }

@@ -10,11 +10,11 @@ from trust_jax.detection import boxes
 from trust_jax.detection.frames import Clock
 from trust_jax.detection.health import Health
 from trust_jax.filters.arrays import TINY
-from trust_jax.filters.assignment import UNMATCHED, invert, take
+from trust_jax.filters.assignment import UNMATCHED, take
 from trust_jax.filters.fusion import scale_odds
 from trust_jax.filters.grouping import group_greedily
 from trust_jax.settings import Settings, choice, number, size
-from trust_jax.types import Detections, FrameOutputs
+from trust_jax.types import Detections, FrameOutputs, Trace
 
 
 class SceneSettings(Settings):
@@ -41,7 +41,16 @@ class Matches(NamedTuple):
     candidate: Int[Array, " tracks"]  # UNMATCHED for a slot without a box.
     born: Bool[Array, " tracks"]
     hits: Int[Array, " tracks"]
-    ids: Int[Array, " tracks"]
+    idle: Float[Array, " tracks"]
+    trace: Trace
+
+
+class Placement(NamedTuple):
+    """What the motion filter makes of each track slot."""
+
+    boxes: Float[Array, "tracks 4"]
+    agreement: Float[Array, " tracks"] | float = 1  # The overlap of its prediction with its box.
+    gone: Bool[Array, " tracks"] | bool = False  # Whether a miss means that the object has left.
 
 
 class Scene(NamedTuple):
@@ -51,10 +60,10 @@ class Scene(NamedTuple):
         frame: The detector's raw outputs, with bad rows zeroed and the first frame's embeddings.
         detections: The answer so far.
         candidates: The queries that survived NMS, best first and then UNMATCHED.
-        duplicates: The queries that NMS suppressed.
+        groups: For each query, the candidate that it is or that suppressed it, or UNMATCHED.
         seeds: Left by the cache for the tracks.
         matches: Left by the tracks for the layers that keep something per track.
-        track_boxes: Left likewise: where the motion filter has each track.
+        placement: Left likewise.
     """
 
     settings: SceneSettings
@@ -63,10 +72,10 @@ class Scene(NamedTuple):
     health: Health
     detections: Detections
     candidates: Int[Array, " candidates"]
-    duplicates: Bool[Array, " queries"]
+    groups: Int[Array, " queries"]
     seeds: Seeds | None = None
     matches: Matches | None = None
-    track_boxes: Float[Array, "tracks 4"] | None = None
+    placement: Placement | None = None
 
     @classmethod
     def of(
@@ -79,14 +88,14 @@ class Scene(NamedTuple):
             frame.boxes, frame.scores, nobody, frame.class_probs, nobody, queries, frame.scores > 0
         )
         candidates = jnp.full(settings.max_candidates, UNMATCHED)
-        scene = cls(settings, frame, clock, health, raw, candidates, jnp.zeros_like(raw.valid))
+        scene = cls(settings, frame, clock, health, raw, candidates, nobody)
         return scene.with_probs(frame.class_probs)
 
     @property
     def matched_queries(self) -> Int[Array, " tracks"]:
         """The query that each track slot took in this frame, or UNMATCHED."""
         assert self.matches is not None
-        return take(self.candidates, self.matches.candidate, UNMATCHED)
+        return self.matches.trace.queries
 
     def of_candidates(self, values: Array) -> Array:
         """Takes the candidates' rows from per-query `values`, with zeros for the empty places."""
@@ -112,41 +121,47 @@ class Scene(NamedTuple):
             lambda leader, _: boxes.iou(found.boxes[leader], found.boxes) > settings.nms_iou,
             settings.max_candidates,
         )
-        left_over = groups.group_of == UNMATCHED
-        kept = left_over | (invert(groups.leaders, len(left_over)) != UNMATCHED)
+        left_over = (groups.group_of == UNMATCHED) & (found.scores > 0)
         overflow = jnp.any(left_over & (found.scores >= settings.confident_score))
         return self._replace(
             candidates=groups.leaders,
-            duplicates=~kept,
+            groups=groups.group_of,
             health=self.health._replace(candidates_full=self.health.candidates_full + overflow),
         )
 
-    def with_coasting(
-        self, scores: Float[Array, " tracks"], probs: Float[Array, "tracks classes"]
-    ) -> "Scene":
-        """Adds a row per track slot, at its predicted box. A score of 0 leaves the row empty."""
-        assert self.matches is not None and self.track_boxes is not None
-        visible = boxes.clip(self.track_boxes, self.frame.image_size)
-        valid = (self.matches.ids != UNMATCHED) & (scores > 0) & (boxes.area(visible) > 0)
-        coasting = Detections(
+    def coasting(
+        self,
+        scores: Float[Array, " tracks"],
+        probs: Float[Array, "tracks classes"],
+        ids: Int[Array, " tracks"],
+    ) -> Detections:
+        """Returns a row per track slot, at its predicted box. A score of 0 leaves it empty."""
+        assert self.matches is not None and self.placement is not None
+        visible = boxes.clip(self.placement.boxes, self.frame.image_size)
+        valid = (self.matches.trace.keys != UNMATCHED) & (scores > 0) & (boxes.area(visible) > 0)
+        return Detections(
             boxes=visible,
             scores=scores,
             labels=jnp.argmax(probs, axis=-1),
             class_probs=probs,
-            track_ids=jnp.where(valid, self.matches.ids, UNMATCHED),
+            track_ids=jnp.where(valid, ids, UNMATCHED),
             source_query=jnp.full(len(scores), UNMATCHED),
             valid=valid,
         )
-        rows = jax.tree.map(lambda *parts: jnp.concatenate(parts), self.detections, coasting)
-        return self._replace(detections=rows)
+
+    def with_rows(self, rows: Detections) -> "Scene":
+        joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), self.detections, rows)
+        return self._replace(detections=joined)
 
     def answer(self) -> Detections:
         """Returns the final detections, in which duplicates have lost score."""
-        found = self.detections
-        duplicates = jnp.pad(self.duplicates, (0, len(found.scores) - len(self.duplicates)))
+        found, queries = self.detections, jnp.arange(len(self.groups))
+        duplicates = (self.groups != UNMATCHED) & (self.candidates[self.groups] != queries)
+        duplicates = jnp.pad(duplicates, (0, len(found.scores) - len(queries)))
         scores = found.scores * jnp.where(duplicates, self.settings.duplicate_weight, 1)
         valid = found.valid & (scores > 0) & (scores >= self.settings.min_score)
-        return found._replace(scores=jnp.where(valid, scores, 0), valid=valid)
+        trace = None if self.matches is None else self.matches.trace
+        return found._replace(scores=jnp.where(valid, scores, 0), valid=valid, trace=trace)
 
     def _scores(self, probs: Float[Array, "queries classes"]) -> Float[Array, " queries"]:
         if self.settings.scoring == "paper":

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from trust_jax.detection.scene import Matches, Scene
 from trust_jax.filters.arrays import Tree
-from trust_jax.filters.assignment import UNMATCHED, invert, pair_in_order, put
+from trust_jax.filters.assignment import UNMATCHED, invert, pair_in_order, put, take
 from trust_jax.settings import Settings, number, size
+from trust_jax.types import Trace
 
 _BLOCK = 8
 
@@ -38,8 +39,8 @@ class Slots(NamedTuple):
     def without(self, ended: Bool[Array, " tracks"]) -> "Slots":
         return self._replace(ids=jnp.where(ended, UNMATCHED, self.ids))
 
-    def without_expired(self, settings: SlotSettings, scene: Scene) -> "Slots":
-        overdue = self.idle + scene.clock.interval > settings.track_seconds * (1 + 1e-3)
+    def without_expired(self, seconds: Float[ArrayLike, "#tracks"], scene: Scene) -> "Slots":
+        overdue = self.idle + scene.clock.interval > seconds * (1 + 1e-3)
         return self.without(scene.frame.observed & overdue)
 
     def admit(
@@ -54,20 +55,30 @@ class Slots(NamedTuple):
         born = births != UNMATCHED
         candidate = jnp.where(born, births, matched)
         seen = candidate != UNMATCHED
-        missed_for = jnp.where(scene.frame.observed, scene.clock.skipped + scene.clock.interval, 0)
         slots = Slots(
             ids=jnp.where(born, self.next_id + jnp.cumsum(born) - 1, self.ids),
             hits=jnp.where(self.live, self.hits, 0) + seen,
-            idle=jnp.where(seen | ~self.live, 0, self.idle + missed_for),
+            idle=jnp.where(seen | ~self.live, 0, self.idle + scene.clock.observed_interval),
             next_id=self.next_id + born.sum(),
         )
+        found, queries = scene.detections, take(scene.candidates, candidate, UNMATCHED)
+        trace = Trace(
+            keys=slots.ids,
+            queries=queries,
+            boxes=take(found.boxes, queries),
+            scores=take(found.scores, queries),
+            camera_shift=jnp.zeros(2),
+            cut=jnp.array(False),
+            image_size=scene.frame.image_size,
+            interval=scene.clock.interval,
+            observed=scene.frame.observed,
+        )
         overflow = newcomers.sum() > born.sum()
-        scene = scene._replace(
-            matches=Matches(candidate, born, slots.hits, slots.ids),
+        return slots, scene._replace(
+            detections=found._replace(track_ids=put(found.track_ids, queries, slots.ids)),
+            matches=Matches(candidate, born, slots.hits, slots.idle, trace),
             health=scene.health._replace(tracks_full=scene.health.tracks_full + overflow),
         )
-        track_ids = put(scene.detections.track_ids, scene.matched_queries, slots.ids)
-        return slots, scene._replace(detections=scene.detections._replace(track_ids=track_ids))
 
 
 def update_marked(

@@ -51,11 +51,13 @@ def _nothing_seen(spec: DetectorSpec, slots: SlotSettings) -> LastSeen:
 
 def _fill_skipped(last: LastSeen, scene: Scene, settings: SlotSettings) -> tuple[LastSeen, Scene]:
     """Outputs the predicted boxes in frames that the detector skipped."""
-    found, queries, clock = scene.detections, scene.matched_queries, scene.clock
+    assert scene.matches is not None
+    found, queries = scene.detections, scene.matched_queries
     now = LastSeen(take(found.scores, queries), take(found.class_probs, queries))
     last = select(scene.frame.observed, now, last)
-    shown = ~scene.frame.observed & (clock.skipped + clock.interval <= settings.track_seconds)
-    return last, scene.with_coasting(shown * last.scores, last.class_probs)
+    shown = ~scene.frame.observed & ~scene.clock.is_stale(settings.track_seconds)
+    rows = scene.coasting(shown * last.scores, last.class_probs, scene.matches.trace.keys)
+    return last, scene.with_rows(rows)
 
 
 FILL_SKIPPED = Layer("last_seen", (SlotSettings,), _nothing_seen, _fill_skipped)

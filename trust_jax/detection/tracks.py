@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from trust_jax.detection import boxes
 from trust_jax.detection.compose import Layer
-from trust_jax.detection.scene import Scene
+from trust_jax.detection.scene import Placement, Scene
 from trust_jax.detection.slots import Slots, SlotSettings
 from trust_jax.filters import kalman
 from trust_jax.filters.arrays import TINY, einsum, select, to_sphere
@@ -90,7 +90,7 @@ def _init(spec: DetectorSpec, settings: TrackSettings, slot_settings: SlotSettin
 def _step(
     tracks: Tracks, scene: Scene, settings: TrackSettings, slot_settings: SlotSettings
 ) -> tuple[Tracks, Scene]:
-    slots = tracks.slots.without_expired(slot_settings, scene)
+    slots = tracks.slots.without_expired(slot_settings.track_seconds, scene)
     moved = predict_motion(settings, tracks.motion, scene.clock.interval)
     tracks = Tracks(slots, select(slots.live, moved, tracks.motion), tracks.appearance)
 
@@ -101,7 +101,7 @@ def _step(
     slots, scene = slots.admit(scene, matched, may_start)
     assert scene.matches is not None
 
-    measured = to_measurement(take(scene.frame.boxes, scene.matched_queries))
+    measured = to_measurement(scene.matches.trace.boxes)
     look = take(features, scene.matches.candidate)
     updated = (
         kalman.update(tracks.motion, measured, 1),
@@ -110,7 +110,7 @@ def _step(
     started = kalman.start(measured, jnp.array(_START_POSITION_VARIANCE), _START_VELOCITY_VARIANCE)
     kept = select(matched != UNMATCHED, updated, (tracks.motion, tracks.appearance))
     motion, appearance = select(scene.matches.born, (started, look), kept)
-    scene = scene._replace(track_boxes=to_box(motion.position))
+    scene = scene._replace(placement=Placement(to_box(motion.position)))
     return Tracks(slots, motion, appearance), scene
 
 

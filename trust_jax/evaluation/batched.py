@@ -9,6 +9,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -85,10 +86,11 @@ def _replay_alike(
             if chunk is None:
                 continue
             count = len(chunk.frames.time)
-            settings = zip(*(field[lane, :, :count] for field in detections), strict=True)
-            parts[lane].append(
-                [Predictions.from_detections(Detections(*s), spec.class_names) for s in settings]
+            runs = (
+                jax.tree.map(itemgetter((lane, setting, slice(count))), detections)
+                for setting in range(len(adapters))
             )
+            parts[lane].append([Predictions.from_detections(run, spec.class_names) for run in runs])
             if chunk.is_last:
                 finished, parts[lane] = zip(*parts[lane], strict=True), []
                 yield chunk.video, [Predictions.concatenate(pieces) for pieces in finished]

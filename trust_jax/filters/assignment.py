@@ -1,8 +1,8 @@
 """One-to-one matching in which anything may stay unmatched.
 
-A general solver visits every padded row. This one starts from each row's favourite column and
-runs the Hungarian search only for rows that lost theirs, so its cost follows the conflicts in the
-frame and not the capacity.
+A general solver visits every padded row. `assign` settles the easy rows all at once and runs the
+Hungarian search only for the rest, so its cost follows the conflicts in the frame and not the
+capacity.
 """
 
 from typing import NamedTuple
@@ -75,11 +75,16 @@ def assign(gain: Float[Array, "rows columns"]) -> Int[Array, " rows"]:
         price = jnp.where(visited, price + distance[end] - distance, price)
         return _Matching(shifted, price, waiting & (row_ids != row))
 
+    # One round of an auction: each row bids what its favourite is worth over its next choice.
     favourite = jnp.argmax(gain, axis=1)
-    hopeful = gain[row_ids, favourite] > 0
-    claims = jnp.where(hopeful, row_ids, UNMATCHED)
+    others = jnp.where(jnp.arange(columns) == favourite[:, None], 0, gain)
+    bid = gain[row_ids, favourite] - others.max(axis=1)
+    price = jnp.zeros(columns + rows).at[favourite].max(bid)
+    claims = jnp.where(bid == price[favourite], row_ids, UNMATCHED)
     owner = jnp.full(columns + rows, UNMATCHED).at[favourite].max(claims)
-    start = _Matching(owner, jnp.zeros(columns + rows), hopeful & (owner[favourite] != row_ids))
+    # Prices only rise, so a row that can afford no column now never will.
+    tempted = jnp.max(gain - price[:columns], axis=1) > 0
+    start = _Matching(owner, price, tempted & (owner[favourite] != row_ids))
     matching = jax.lax.while_loop(lambda matching: matching.waiting.any(), augment, start)
     return invert(matching.owner[:columns], rows)
 

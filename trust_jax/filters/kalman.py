@@ -8,7 +8,7 @@ covariance is symmetric by construction and no device rounds it.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 Values = Float[Array, "*coordinates"]
 Broadcast = Float[ArrayLike, "#*coordinates"]
@@ -28,6 +28,10 @@ def start(position: Values, position_variance: Broadcast, velocity_variance: Bro
     """Returns a belief at rest at `position`."""
     zeros = jnp.zeros_like(position)
     return Motion(position, zeros, zeros + position_variance, zeros, zeros + velocity_variance)
+
+
+def where(mask: Bool[Array, "*#coordinates"], chosen: Motion, otherwise: Motion) -> Motion:
+    return Motion._make(jnp.where(mask, a, b) for a, b in zip(chosen, otherwise, strict=True))
 
 
 def predict(
@@ -62,4 +66,42 @@ def update(motion: Motion, measured: Values, noise: Broadcast) -> Motion:
         covariance=kept * xv,
         # The Schur complement is non-negative; only rounding can take it below zero.
         velocity_variance=(jnp.maximum(vv * xx - xv**2, 0) + vv * noise) / total,
+    )
+
+
+def smooth(filtered: Motion, predicted: Motion, later: Motion, seconds: Broadcast) -> Motion:
+    """One backward Rauch-Tung-Striebel step.
+
+    Args:
+        filtered: This frame's belief, from the past alone.
+        predicted: What it predicts for the next frame, `seconds` later.
+        later: The next frame's belief, given every frame.
+        seconds: The time between the two frames.
+    """
+    x, v, xx, xv, vv = filtered
+    _, _, a, b, c = predicted
+    determinant = jnp.maximum(a * c - b**2, 1e-6 * a * c)
+
+    def gain(with_position: Values, with_velocity: Values) -> tuple[Values, Values]:
+        """A row of P F^T (P^-)^-1, from that row of P."""
+        ahead = with_position + seconds * with_velocity
+        return (
+            (ahead * c - with_velocity * b) / determinant,
+            (with_velocity * a - ahead * b) / determinant,
+        )
+
+    dx, dv, dxx, dxv, dvv = (new - old for new, old in zip(later, predicted, strict=True))
+    for_x, for_v = gain(xx, xv), gain(xv, vv)
+
+    def spread(left: tuple[Values, Values], right: tuple[Values, Values]) -> Values:
+        return left[0] * (dxx * right[0] + dxv * right[1]) + left[1] * (
+            dxv * right[0] + dvv * right[1]
+        )
+
+    return Motion(
+        position=x + for_x[0] * dx + for_x[1] * dv,
+        velocity=v + for_v[0] * dx + for_v[1] * dv,
+        position_variance=xx + spread(for_x, for_x),
+        covariance=xv + spread(for_x, for_v),
+        velocity_variance=vv + spread(for_v, for_v),
     )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -30,11 +31,11 @@ def run(adapter: Adapter, recording: Recording, state: Any = None) -> tuple[Any,
     """
     state = adapter.init(recording.spec) if state is None else state
     row = jax.eval_shape(adapter.step, state, skipped_frame(recording.spec))[1]
-    result = Detections(*(np.empty((len(recording), *x.shape), x.dtype) for x in row))  # type: ignore[arg-type]
+    result = jax.tree.map(lambda leaf: np.empty((len(recording), *leaf.shape), leaf.dtype), row)
     done = 0
     for reached, detections in replay(adapter, recording, state):
         state, count = reached, len(detections.valid)
-        for field, values in zip(result, detections, strict=True):
+        for field, values in zip(*map(jax.tree.leaves, (result, detections)), strict=True):
             field[done : done + count] = values
         done += count
     return state, result
@@ -48,7 +49,7 @@ def replay(
     chunks = recording.chunks(length, start, keep_half=True)
     for frames, count in prefetch((pad_chunk(chunk, length), len(chunk.time)) for chunk in chunks):
         state, detections = scan_chunk(adapter.step, state, frames, count)
-        yield state, Detections(*(field[:count] for field in jax.device_get(detections)))
+        yield state, jax.tree.map(itemgetter(slice(count)), jax.device_get(detections))
 
 
 @functools.partial(jax.jit, static_argnums=0)

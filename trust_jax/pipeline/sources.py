@@ -92,9 +92,10 @@ class RecordingSource:
         """Yields from frame `start` on, scanning the next chunk while the consumer writes."""
         times = iter(self._recording.times[start:])
         for reached, chunk in prefetch(replay(adapter, self._recording, state, start)):
-            for count, fields in enumerate(zip(*chunk, strict=True), start=1):
+            leaves, structure = jax.tree.flatten(chunk)
+            for count, fields in enumerate(zip(*leaves, strict=True), start=1):
                 is_last = count == len(chunk.valid)
-                yield Step(next(times), Detections(*fields), None, reached if is_last else None)
+                yield Step(next(times), structure.unflatten(fields), None, reached if is_last else None)
 
 
 Source = PictureSource | RecordingSource

@@ -1,0 +1,61 @@
+"""What the camera did, as far as the boxes tell: jolts, jitter and cuts."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from trust_jax.detection import boxes
+from trust_jax.filters.arrays import TINY
+
+ANCHORS = 12
+"""How many of the best boxes and tracks vote on a jolt."""
+
+_PROPOSERS = 4
+_VOTE_RADIUS = 0.3  # Of a box's size.
+_OUTLIER_DISTANCE = 0.05  # Squared, of a box's size.
+_STILLNESS_PRIOR = 2  # Boxes' worth of belief that the camera kept its course.
+
+
+def jolt(
+    predicted: Float[Array, "anchors 4"],
+    predicted_valid: Bool[Array, " anchors"],
+    found: Float[Array, "anchors 4"],
+    found_valid: Bool[Array, " anchors"],
+) -> Float[Array, " 2"]:
+    """Finds a shift too large for matching to bridge; zero unless clearly more boxes agree on it.
+
+    Every pairing of a box with a track of its size suggests a shift, and votes for those near it.
+    """
+    size = boxes.sizes(found)[:, None] + TINY
+    ratios = boxes.sizes(predicted) / size
+    alike = jnp.all((ratios > 0.75) & (ratios < 1 / 0.75), axis=-1)
+    voting = alike & found_valid[:, None] & predicted_valid
+    shifts = boxes.centres(found)[:, None] - boxes.centres(predicted)
+
+    proposals = jnp.concatenate([jnp.zeros((1, 2)), shifts[:_PROPOSERS].reshape(-1, 2)])
+    radius = jnp.broadcast_to(_VOTE_RADIUS * size, shifts.shape)
+    distance = sum(
+        ((shifts[..., axis].ravel() - proposals[:, axis, None]) / radius[..., axis].ravel()) ** 2
+        for axis in range(2)
+    )
+    support = jnp.sum(voting.ravel() * jnp.maximum(1 - distance, 0), axis=-1)
+    best = jnp.argmax(support)
+    return jnp.where(support[best] > 2 * support[0] + 1.5, proposals[best], 0)
+
+
+def jitter(
+    predicted: Float[Array, "tracks 4"],
+    measured: Float[Array, "tracks 4"],
+    weights: Float[Array, " tracks"],
+) -> Float[Array, " 2"]:
+    """The part of the matched tracks' errors that they share: a robust mean, shrunk to zero."""
+    size = boxes.sizes(predicted)
+    errors = boxes.centres(measured) - boxes.centres(predicted)
+    weights /= 1 + jnp.sum((errors / size) ** 2, axis=-1) / _OUTLIER_DISTANCE
+    precise = weights[:, None] / size  # Small boxes are placed to fewer pixels.
+    shared = jnp.sum(precise * errors, axis=0) / (precise.sum(axis=0) + TINY)
+    return shared * weights.sum() / (weights.sum() + _STILLNESS_PRIOR)
+
+
+def mostly_lost(expected: Bool[Array, " n"], continued: Bool[Array, " n"], least: int) -> Array:
+    """Whether `least` or more objects were `expected`, and under a quarter of them continued."""
+    return (expected.sum() >= least) & (4 * jnp.sum(expected & continued) < expected.sum())
