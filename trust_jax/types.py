@@ -88,6 +88,7 @@ class Trace(NamedTuple):
         queries: The query that the track took, or -1.
         boxes: That query's box.
         scores: Its score, or 0.
+        class_probs: Its class probabilities.
         camera_shift: How far the whole picture moved against its course, in pixels.
         cut: Whether the frame starts a new shot.
         image_size: Width and height.
@@ -99,6 +100,7 @@ class Trace(NamedTuple):
     queries: Int[Array, "*frames tracks"]
     boxes: Float[Array, "*frames tracks 4"]
     scores: Float[Array, "*frames tracks"]
+    class_probs: Float[Array, "*frames tracks classes"]
     camera_shift: Float[Array, "*frames 2"]
     cut: Bool[Array, " *frames"]
     image_size: Float[Array, "*frames 2"]

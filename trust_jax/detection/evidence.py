@@ -17,7 +17,7 @@ from trust_jax.detection.compose import Layer
 from trust_jax.detection.scene import Scene
 from trust_jax.detection.slots import SlotSettings
 from trust_jax.filters.arrays import select, to_simplex
-from trust_jax.filters.assignment import UNMATCHED, put, take
+from trust_jax.filters.assignment import UNMATCHED, put
 from trust_jax.filters.running import RunningMean
 from trust_jax.settings import Settings, number
 from trust_jax.types import DetectorSpec
@@ -68,12 +68,15 @@ def logit_spread(moments: Float[Array, "*n 2"]) -> Float[Array, "*n"]:
     return jnp.sqrt(jnp.maximum(moments[..., 1] - moments[..., 0] ** 2, _MIN_SPREAD**2))
 
 
-def runner_up(probs: Float[Array, "*n classes"], label: Int[Array, "*n"]) -> tuple[Array, Array]:
-    """The likeliest class other than `label`, and the share of the score that a box for it gets.
+def runner_up(
+    belief: Float[Array, "n classes"], latest: Float[Array, "n classes"]
+) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+    """A track's second-best class, and the share of its score that a box for that class gets.
 
-    The cap keeps that box under every default threshold. NumPy inputs stay on the host.
+    The cap keeps such a box under every default threshold. NumPy inputs stay on the host.
     """
-    others = probs * (np.arange(probs.shape[-1]) != label[..., None])
+    is_other = np.arange(belief.shape[-1]) != belief.argmax(axis=-1)[:, None]
+    others = is_other * (belief + latest) / 2
     chance = others.max(axis=-1).clip(max=_MAX_RUNNER_UP)
     return others.argmax(axis=-1), (chance >= _MIN_RUNNER_UP) * chance
 
@@ -96,11 +99,11 @@ def _absorb(state: Evidence, scene: Scene, settings: EvidenceSettings) -> Eviden
     assert scene.matches is not None and scene.placement is not None
     queries, seconds = scene.matched_queries, scene.clock.observed_interval
     seen, old = queries != UNMATCHED, ~scene.matches.born
-    scores = take(scene.detections.scores, queries)
+    scores = scene.matches.trace.scores
     logits = to_logit(scores)
     kept = old * jnp.exp(-seconds / settings.history_seconds)
     votes = (old * jnp.exp(-seconds / settings.class_seconds))[:, None] * state.votes
-    votes += scores[:, None] * take(scene.detections.class_probs, queries)
+    votes += scores[:, None] * scene.matches.trace.class_probs
     return state._replace(
         logit=state.logit.add(logits, jnp.sqrt(scores), kept),
         agreement=state.agreement.add(scene.placement.agreement, seen, kept),
@@ -142,8 +145,8 @@ def _step(
     state = state._replace(public_ids=ids, next_id=state.next_id + named.sum())
 
     placed = boxes.clip(scene.placement.boxes, scene.frame.image_size)
-    placed = select(boxes.area(placed) > 0, placed, take(found.boxes, queries))
-    second, share = runner_up((probs + take(found.class_probs, queries)) / 2, labels)
+    placed = select(boxes.area(placed) > 0, placed, scene.matches.trace.boxes)
+    second, share = runner_up(probs, scene.matches.trace.class_probs)
     scene = scene._replace(
         detections=found._replace(
             boxes=put(found.boxes, queries, placed),

@@ -30,8 +30,7 @@ class FollowSettings(Settings):
     score_ceiling: float = number(within=(1e-3, 1))
     min_affinity: float = number(0.25, search=(0.1, 0.4))
     appearance_sharpness: float = number(4.0, within=(0, 100), search=(0, 12))
-    strength_sharpness: float = number(0.22, within=(0, 100))
-    gw: float = number(0.15)
+    strength_sharpness: float = number(0.2, within=(0, 100))
     camera_weight: float = number(1.0)
 
 
@@ -147,7 +146,7 @@ def _step(
     )
     filtered = boxes.from_coordinates(bank.position)
     gone = _leaving(filtered, bank.velocity[:2].T, scene.frame.image_size)
-    gone &= (slots.idle > settings.gw) | (
+    gone &= (slots.idle > _LEAVING_SECONDS) | (
         boxes.share_inside(filtered, scene.frame.image_size) < 0.5
     )
     gone |= camera.mostly_lost(expected, continued, 3)

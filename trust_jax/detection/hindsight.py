@@ -16,15 +16,15 @@ from trust_jax.types import Trace
 
 PerTrack = Float[Array, "frames tracks"]
 
-_LOGIT_SECONDS, _AGREEMENT_SECONDS, _CLASS_SECONDS = 0.5, 0.25, 2.0
+_LOGIT_SECONDS, _AGREEMENT_SECONDS, _CLASS_SECONDS = 0.5, 0.35, 2.0
 _RISE_WEIGHT = 0.15
-_REACH_SECONDS = 0.3  # How far a track extends beyond its first and last boxes.
+_REACH_SECONDS = 0.6  # How far a track extends beyond its first and last boxes.
 
 # Doubts, in units of the spread of the logits.
 _DISAGREEMENT_DOUBT = 3.0
 _SPARSITY_DOUBT = 0.2
 _GAP_DOUBT = 2.0  # Per second from the nearest box.
-_EXTENSION_DOUBT = 1.0
+_EXTENSION_DOUBT = 0.7
 _OUTSIDE_DOUBT = 2.5
 
 

@@ -67,6 +67,7 @@ class Slots(NamedTuple):
             queries=queries,
             boxes=take(found.boxes, queries),
             scores=take(found.scores, queries),
+            class_probs=take(found.class_probs, queries),
             camera_shift=jnp.zeros(2),
             cut=jnp.array(False),
             image_size=scene.frame.image_size,

@@ -68,22 +68,24 @@ def _smooth_block(window: Detections, identities: Identities) -> Detections:
     block = slice(LAG, LAG + BLOCK)
     table = TrackTable(window, identities).joined(slice(LAG, LAG + BLOCK + LAG // 2))
     result = jax.tree.map(lambda leaf: leaf[block].copy(), window._replace(trace=None))
-    query_of = np.full((len(window.valid), len(table.keys)), UNMATCHED)
-    query_of[table.frame, table.track] = table.query
+    trace = _rows(table.trace, block)
+    slot_of = np.full((len(window.valid), len(table.keys)), UNMATCHED)
+    slot_of[table.frame, table.track] = table.slot
 
     # Strongest first, as each group shares an estimate of how agile its tracks are.
     tracks = np.argsort(-np.bincount(table.track, table.trace.scores[table.frame, table.slot]))
     extra_frames, extra_rows = [np.zeros(0, int)], [_rows(result, (np.zeros(0, int),) * 2)]
     for group, columns in table.smoothed(tracks):
         frame, column = np.nonzero(np.asarray(columns.scores[block]) > 0)
-        query = query_of[block][frame, group[column]]
+        slot = slot_of[block][frame, group[column]]
+        query = np.where(slot == UNMATCHED, UNMATCHED, trace.queries[frame, slot])
         box, score, probs = _rows(_rows(columns, block), (frame, column))
         label = probs.argmax(axis=-1)
         seen = query != UNMATCHED
         rows = Detections(box, score, label, probs, table.ids[group[column]], query, score > 0)
         _write(result, (frame[seen], query[seen]), _rows(rows, seen))
 
-        second, share = runner_up(probs, label)
+        second, share = runner_up(probs, trace.class_probs[frame, slot])
         alternatives = rows._replace(
             scores=score * share, labels=second, track_ids=np.full_like(query, UNMATCHED)
         )
@@ -94,12 +96,12 @@ def _smooth_block(window: Detections, identities: Identities) -> Detections:
     frame, extras = np.concatenate(extra_frames), jax.tree.map(_join, *extra_rows)
     order = np.lexsort((-extras.scores, frame))
     rank = np.arange(len(order)) - np.searchsorted(frame[order], frame[order])
-    room = table.trace.keys.shape[1]
+    room = trace.keys.shape[1]
     result.valid[:, -room:], result.scores[:, -room:] = False, 0
     result.track_ids[:, -room:] = result.source_query[:, -room:] = UNMATCHED
     best = order[rank < room]
     _write(result, (frame[best], rank[rank < room] - room), _rows(extras, best))
-    return result._replace(trace=_rows(table.trace, block))
+    return result._replace(trace=trace)
 
 
 def _rows(tree: Tree, index: Any) -> Tree:

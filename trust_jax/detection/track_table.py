@@ -38,7 +38,7 @@ class TrackTable:
 
     def __init__(self, window: Detections, identities: Identities) -> None:
         assert window.trace is not None
-        self.window, self.trace, self._identities = window, window.trace, identities
+        self.trace, self._window, self._identities = window.trace, window, identities
         self.frame, self.slot = np.nonzero(np.asarray(self.trace.queries) != UNMATCHED)
         self.query = np.asarray(self.trace.queries[self.frame, self.slot])
         keys = self.trace.keys[self.frame, self.slot].tolist()
@@ -94,22 +94,18 @@ class TrackTable:
         for earlier, later in self.keys[tracks[pairs[gain[*pairs.T] > 0]]].tolist():
             roots[later] = roots.get(earlier, earlier)
         roots.update({key: roots.get(root, root) for key, root in roots.items()})
-        return TrackTable(self.window, self._identities)
+        return TrackTable(self._window, self._identities)
 
     def _columns(self, tracks: Indices) -> Sightings:
         column = np.full(len(self.keys), UNMATCHED)
         column[tracks] = np.arange(len(tracks))
         chosen = column[self.track] != UNMATCHED
-        frame, slot, query = self.frame[chosen], self.slot[chosen], self.query[chosen]
+        frame, slot = self.frame[chosen], self.slot[chosen]
 
         def spread_out(values: np.ndarray) -> np.ndarray:
-            dense = np.zeros((len(self.trace.keys), _TRACKS_AT_ONCE, *values.shape[1:]), np.float32)
-            dense[frame, column[self.track[chosen]]] = values
+            dense = np.zeros((len(self.trace.keys), _TRACKS_AT_ONCE, *values.shape[2:]), np.float32)
+            dense[frame, column[self.track[chosen]]] = values[frame, slot]
             return dense
 
-        sightings = Sightings(
-            self.trace.boxes[frame, slot],
-            self.trace.scores[frame, slot],
-            self.window.class_probs[frame, query],
-        )
+        sightings = Sightings(self.trace.boxes, self.trace.scores, self.trace.class_probs)
         return jax.tree.map(spread_out, sightings)
