@@ -70,6 +70,12 @@ def test_a_video_is_scored_on_its_labelled_frames(segment, tmp_path):
     assert json.loads((tmp_path / "out/metrics.json").read_text())["frames"] == 3
 
 
+def test_video_labels_that_count_from_one_are_refused(segment, tmp_path):
+    write_video(tmp_path / "clip.mp4", [picture(seed) for seed in range(2)])
+    (tmp_path / "labels/0.png").unlink()
+    assert "count from 0" in segment("--labels=labels", input="clip.mp4")[1]
+
+
 def test_results_are_replaced_only_on_request_and_only_by_a_run_that_can_work(segment, tmp_path):
     segment("--labels=labels")
     before = contents(tmp_path / "out")

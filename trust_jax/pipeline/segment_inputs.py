@@ -73,6 +73,10 @@ class Frames:
         for stem, file in (label_files(labels) if labels else {}).items():
             if stem.isdecimal() and self._labels.setdefault(int(stem), file) != file:
                 raise InputError(f"{file} and {self._labels[int(stem)]} label the same frame.")
+        if video.num_frames in self._labels and 0 not in self._labels:
+            raise InputError(
+                f"{self._labels[video.num_frames]} is past the last frame: frames count from 0."
+            )
         if labels and not any(limit is None or frame < limit for frame in self._labels):
             raise InputError(
                 f"No frame has labels in {labels}: expected frame numbers, such as 000000.png."
