@@ -85,6 +85,7 @@ def _plot(
         axes.plot(value, mean, ".-")
         axes.axvline(defaults[name], color="0.5", linestyle=":")
         axes.set_xscale("log" if is_logarithmic(value[0], value[-1]) else "linear")
+        axes.tick_params(which="minor", labelbottom=False)
         axes.set_title(name, fontsize=10)
     for axes in panels[len(curves) :]:
         axes.set_visible(False)
