@@ -1,0 +1,1 @@
+"""The measurements of trust_plus that docs/results.md reports."""
