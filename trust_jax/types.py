@@ -90,7 +90,7 @@ class Trace(NamedTuple):
         scores: Its score, or 0.
         class_probs: Its class probabilities.
         camera_shift: How far the whole picture moved against its course, in pixels.
-        cut: Whether the frame starts a new shot.
+        cut: Whether the frame seems to start a new shot.
         image_size: Width and height.
         interval: Seconds since the frame before.
         observed: Whether the detector saw the frame.

@@ -45,7 +45,7 @@ def assert_same_results(folder, other, names=("detections.jsonl", "boxes.npy", "
 
 
 def test_a_video_gives_tracked_boxes_and_an_annotated_video(detect):
-    detect()
+    detect("--noexposure")
     lines = read_lines(OUT)
     assert [(line["frame"], line["time"]) for line in lines] == [(i, i / 10) for i in range(12)]
     red, blue = sorted(lines[-1]["detections"], key=lambda box: box["box"][0])
@@ -81,7 +81,7 @@ def test_replay_equals_streaming(cli, detect, detector, video, every):
     assert cli("record", video, "--out=r.npz", "--model=squares")[0] == 0
     detect(f"--detect_every={every}", "--threshold=0", "--max_frames=11", inputs=["r.npz"], out="r")
     streamed, replayed = read_results(OUT), read_results("r")
-    assert streamed.num_frames == replayed.num_frames == 11 and streamed.track_id.max() == 1
+    assert streamed.num_frames == replayed.num_frames == 11 and streamed.track_id.max() == 2
     for name in "frame", "box", "score", "label", "track_id":
         np.testing.assert_allclose(getattr(replayed, name), getattr(streamed, name), rtol=1e-5)
     assert not Path("r/annotated.mp4").exists()
@@ -253,3 +253,29 @@ def test_a_trial_can_be_extended_but_not_with_other_input_or_settings(detect):
     detect("--resume")
     detect("--resume", out="whole")
     assert_same_results(OUT, "whole")
+
+
+def test_exposure_is_the_default_method_s_and_a_replay_inherits_it(detect, cli):
+    dim = write_video(Path("dim.mp4"), squares(4) // 4)  # Too dark for the detector of squares.
+
+    def boxes_found(*arguments, source=dim):
+        detect(*arguments, "--overwrite", inputs=[source])
+        found = len(read_lines(OUT)[-1]["detections"])
+        assert json.loads((OUT / "run.json").read_text())["exposure"] == bool(found)
+        return found
+
+    assert boxes_found() and max(image.max() for _, image in read_video(dim)) < 80
+    assert boxes_found("--method=vanilla", "--exposure")
+    assert not boxes_found("--noexposure") and not boxes_found("--method=vanilla")
+
+    assert cli("record", dim, "--out=dim.npz", "--model=squares")[0] == 0
+    assert boxes_found(source="dim.npz")
+    assert "recorded with the exposure" in detect("--noexposure", inputs=["dim.npz"], status=1)
+
+
+def test_offline_fills_in_skipped_frames_and_keeps_the_video_whole(detect):
+    detect("--offline", "--detect_every=3", "--noexposure")
+    red = [box for line in read_lines(OUT) for box in line["detections"] if box["label"] == "red"]
+    assert [box["box"][0] for box in red] == pytest.approx(range(10, 34, 2), abs=1)
+    assert len(list(read_video(OUT / "annotated.mp4"))) == 12
+    assert "vanilla has none" in detect("--offline", "--method=vanilla", out="x", status=1)

@@ -17,7 +17,7 @@ from trust_jax.pipeline.record import record_many
 @pytest.fixture
 def record(cli, detector, video):
     def record(*arguments, status=0):
-        found, error = cli("record", "--model=squares", *arguments)
+        found, error = cli("record", "--model=squares", "--noexposure", *arguments)
         assert found == status, error
         return error
 
@@ -63,9 +63,11 @@ def test_a_data_set_carries_on_after_an_interruption(record, detector, data_set)
     detector.before_frame = raising(KeyboardInterrupt(), at=0.45)
     record(data_set, "--out=out", status=130)
     assert lengths("out") == {"v0.npz": 3, "v1.npz": 4, "v2.npz": 5}
-    detector.before_frame, detector.times = lambda time: None, []
+    detector.before_frame = lambda time: None
+    finished = {path: path.stat().st_ino for path in Path("out").glob("*.npz")}
     record(data_set, "--out=out")
-    assert list(lengths("out").values()) == [3, 4, 5, 6, 7] and len(detector.times) == 6 + 7
+    assert list(lengths("out").values()) == [3, 4, 5, 6, 7]
+    assert all(path.stat().st_ino == inode for path, inode in finished.items())  # Not made again.
     for flag, message in {"--size=64": "size=0, not 64", "--max_frames=2": "max_frames=2"}.items():
         assert message in record(data_set, "--out=out", flag, status=1)
 

@@ -20,7 +20,7 @@ def define_flags() -> None:
     flags.DEFINE_string("out", None, "The folder for the results.")
     shared_flags.define_detector_flags()
     flags.DEFINE_string(
-        "method", None, "The adaptation method, such as trust or vanilla; docs/methods.md has all."
+        "method", None, "trust_plus (the default), trust, vanilla or another in docs/methods.md."
     )
     flags.DEFINE_string("settings", None, "A JSON file of the method's settings.")
     flags.DEFINE_enum(
@@ -37,6 +37,10 @@ def define_flags() -> None:
     flags.register_validator(
         "threshold", lambda score: score is None or 0 <= score <= 1, "must be from 0 to 1."
     )
+    flags.DEFINE_bool(
+        "exposure", None, "Undo fog and darkness before detecting. Default: only for trust_plus."
+    )
+    flags.DEFINE_bool("offline", False, "Also use later frames: steadier boxes and fewer gaps.")
     flags.DEFINE_integer(
         "detect_every", 1, "Run the detector on every K-th frame, and let tracks fill the rest.", 1
     )
@@ -77,6 +81,8 @@ def main(arguments: list[str]) -> None:
         method=FLAGS.method or method or Options.method,
         settings=settings,
         threshold=FLAGS.threshold,
+        exposure=FLAGS.exposure,
+        offline=FLAGS.offline,
         detect_every=FLAGS.detect_every,
         max_frames=FLAGS.max_frames,
         fps=FLAGS.fps,

@@ -27,7 +27,7 @@ class CacheSettings(Settings):
     cache_score: float = number(search=(0.2, 0.95))  # tau_1
     match_similarity: float = number(0.9, search=(0.6, 0.98))  # tau_2
     cluster_similarity: float = number(0.8, search=(0.6, 0.98))  # tau_2^init
-    vote_similarity: float = number(0.8, within=(-1, 1), search=(0, 0.95))
+    vote_similarity: float = number(0.9, within=(-1, 1), search=(0, 0.95))
     scale_weight: float = number(0.1, search=(0, 0.5))  # omega_s
     cache_sharpness: float = number(10.0, within=(0, 1e4), search=(2, 100))  # tau_logit
 

@@ -1,5 +1,7 @@
 """What the camera did, as far as the boxes tell: jolts, jitter and cuts."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -56,6 +58,27 @@ def jitter(
     return shared * weights.sum() / (weights.sum() + _STILLNESS_PRIOR)
 
 
-def mostly_lost(expected: Bool[Array, " n"], continued: Bool[Array, " n"], least: int) -> Array:
-    """Whether `least` or more objects were `expected`, and under a quarter of them continued."""
-    return (expected.sum() >= least) & (4 * jnp.sum(expected & continued) < expected.sum())
+class Break(NamedTuple):
+    """How sharply a frame departs from the one before."""
+
+    suspected: Bool[Array, ""]  # Nothing should be extrapolated across it.
+    certain: Bool[Array, ""]  # A cut: no track crosses it.
+
+
+def scene_break(
+    expected: Bool[Array, " tracks"],
+    continued: Bool[Array, " tracks"],
+    confident: Bool[Array, " candidates"],
+    known: Bool[Array, " candidates"],
+) -> Break:
+    """At a cut, the `expected` objects are not `continued`, and the `confident` are not `known`.
+
+    A blackout or a fade shows only one of the two signs.
+    """
+
+    def replaced(objects: Array, matched: Array) -> Array:
+        return jnp.where(4 * jnp.sum(objects & matched) < objects.sum(), objects.sum(), 0)
+
+    lost, new = replaced(expected, continued), replaced(confident, known)
+    both = (lost > 0) & (new > 0)
+    return Break(suspected=both | (lost + new >= 3), certain=both & (lost + new >= 4))

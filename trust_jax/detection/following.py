@@ -10,8 +10,8 @@ from trust_jax.detection import boxes, camera
 from trust_jax.detection.compose import Layer
 from trust_jax.detection.scene import Placement, Scene
 from trust_jax.detection.slots import Slots, SlotSettings
-from trust_jax.filters.arrays import TINY, einsum, to_sphere
-from trust_jax.filters.assignment import UNMATCHED, assign, invert, put, take
+from trust_jax.filters.arrays import einsum, to_sphere
+from trust_jax.filters.assignment import UNMATCHED, assign, invert, take
 from trust_jax.filters.motion_bank import MotionBank, measurement_noise
 from trust_jax.filters.running import RunningMean
 from trust_jax.settings import Settings, number
@@ -19,8 +19,9 @@ from trust_jax.types import DetectorSpec
 
 _MIN_BIRTH_STRENGTH = 0.05
 _RESERVED_SLOTS = 0.2  # The share that only confident boxes may take.
-_NEWBORN_PULL = 0.375
+_NEWBORN_PULL = 0.375  # The share of the way.
 _FAINT = 0.02  # Strengths under this count as alike.
+_LEAVING_SPEED = 0.2  # Box sizes a second.
 _LEAVING_SECONDS = 0.15  # How long a track coasts out through the edge.
 _STRENGTH_SECONDS = 0.5
 _APPEARANCE_SECONDS = 0.1
@@ -78,109 +79,101 @@ def _associate(
     return assign((affinity - settings.min_affinity) * precedence)
 
 
-def _may_start(slots: Slots, found: _Candidates, claimed: Bool[Array, " candidates"]) -> Array:
-    weak = ~claimed & (found.strength >= _MIN_BIRTH_STRENGTH)
+def _may_start(
+    slots: Slots, found: _Candidates, matched: Int[Array, " tracks"]
+) -> Bool[Array, " candidates"]:
+    unclaimed = invert(matched, len(found.strength)) == UNMATCHED
+    weak = unclaimed & (found.strength >= _MIN_BIRTH_STRENGTH)
     spare = jnp.sum(~slots.live) - int(_RESERVED_SLOTS * len(slots.live))
     return found.confident | (weak & (jnp.cumsum(weak) <= spare))
 
 
-def _leaving(box: boxes.Boxes, velocity: Float[Array, "tracks 2"], image_size: Array) -> Array:
-    """Whether a box touches the picture's edge and is moving out through it."""
-    speed = velocity / boxes.sizes(box)
+def _has_left(state: Following, box: boxes.Boxes, image_size: Array) -> Bool[Array, " tracks"]:
+    """Whether a track at the picture's edge, moving outwards, has had time to get out."""
+    speed = state.bank.velocity[:2].T / boxes.sizes(box)
     low, high = box[:, :2] < 0.01 * image_size, box[:, 2:] > 0.99 * image_size
-    return jnp.any((low & (speed < -0.2)) | (high & (speed > 0.2)), axis=-1)
+    leaving = jnp.any((low & (speed < -_LEAVING_SPEED)) | (high & (speed > _LEAVING_SPEED)), -1)
+    mostly_out = boxes.share_inside(box, image_size) < 0.5
+    return leaving & (mostly_out | (state.slots.idle > _LEAVING_SECONDS))
+
+
+class _Association(NamedTuple):
+    matched: Int[Array, " tracks"]
+    jolt: Float[Array, " 2"]
+    scene_break: camera.Break
+
+
+def _find_tracks(
+    settings: FollowSettings, state: Following, found: _Candidates, scene: Scene
+) -> _Association:
+    """Matches the predicted tracks to the boxes, allowing for a jolt or a cut."""
+    strength, predicted = state.strength.mean, boxes.from_coordinates(state.bank.position)
+    sure = strength * settings.score_ceiling >= scene.settings.confident_score
+    expected = scene.frame.observed & state.slots.live & sure & (state.slots.idle == 0)
+    votes, anchors = jax.lax.top_k(expected * strength, min(camera.ANCHORS, len(strength)))
+    best = slice(camera.ANCHORS)
+    jolt = camera.jolt(predicted[anchors], votes > 0, found.boxes[best], found.confident[best])
+    jolt *= settings.camera_weight
+    matched = _associate(settings, state, predicted + jnp.tile(jolt, 2), found)
+
+    # There is always some clutter to match, so only a partner of like strength counts.
+    continued = take(found.strength, matched) > strength / 3
+    known = take(strength, invert(matched, len(found.strength))) > found.strength / 3
+    scene_break = camera.scene_break(expected, continued, found.confident, known)
+    return _Association(jnp.where(scene_break.certain, UNMATCHED, matched), jolt, scene_break)
+
+
+def _learn(
+    state: Following, own: _Candidates, born: Bool[Array, " tracks"], seconds: Float[Array, ""]
+) -> Following:
+    """Updates each track with its `own` box, which is all zeros if it has none."""
+    seen, noise = own.strength > 0, measurement_noise(own.strength, state.strength.mean)
+    new_look = jnp.where(born, 1, seen * -jnp.expm1(-seconds / _APPEARANCE_SECONDS))[:, None]
+    return Following(
+        state.slots,
+        state.bank.update(boxes.to_coordinates(own.boxes), noise, own.strength, born, seconds),
+        to_sphere(state.appearance + new_look * (own.features - state.appearance)),
+        state.strength.add(own.strength, seen, ~born * jnp.exp(-seconds / _STRENGTH_SECONDS)),
+    )
 
 
 def _step(
     state: Following, scene: Scene, settings: FollowSettings, slot_settings: SlotSettings
 ) -> tuple[Following, Scene]:
-    scores = scene.of_candidates(scene.detections.scores)
+    scores, strength = scene.of_candidates(scene.detections.scores), state.strength.mean
     found = _Candidates(
         scene.of_candidates(scene.detections.boxes),
         jnp.minimum(scores / settings.score_ceiling, 1),
         (scores > 0) & (scores >= scene.settings.confident_score),
         to_sphere(scene.of_candidates(scene.frame.features)),
     )
-    strength = state.strength.mean
     # Weak tracks are given up sooner.
     slots = state.slots.without_expired(slot_settings.track_seconds * (0.3 + 0.7 * strength), scene)
-    sure = (strength * settings.score_ceiling >= scene.settings.confident_score) & slots.live
-    expected = sure & (slots.idle == 0)
-
-    bank = state.bank.predict(slots.live * scene.clock.interval)
-    predicted = boxes.from_coordinates(bank.position)
-    votes, anchors = jax.lax.top_k(expected * strength, min(camera.ANCHORS, len(strength)))
-    best = slice(camera.ANCHORS)
-    jolt = camera.jolt(predicted[anchors], votes > 0, found.boxes[best], found.confident[best])
-    predicted += jnp.tile(settings.camera_weight * jolt, 2)
-    matched = _associate(settings, state._replace(slots=slots), predicted, found)
-
-    # At a cut, the old objects go and new ones come. No track may cross it.
-    continued = take(found.strength, matched) > strength / 2
-    known = take(strength, invert(matched, len(scores))) > found.strength / 2
-    cut = camera.mostly_lost(expected, continued, 1) & camera.mostly_lost(found.confident, known, 1)
-    slots, matched = slots.without(cut), jnp.where(cut, UNMATCHED, matched)
-    restarted = ~slots.live.any() & (cut | (slots.next_id == 0))
-    claimed = invert(matched, len(scores)) != UNMATCHED
-    slots, scene = slots.admit(scene, matched, _may_start(slots, found, claimed))
+    state = state._replace(slots=slots, bank=state.bank.predict(slots.live * scene.clock.interval))
+    matched, jolt, scene_break = _find_tracks(settings, state, found, scene)
+    new_shot = scene_break.suspected | (slots.next_id == 0)
+    slots = slots.without(scene_break.certain)
+    slots, scene = slots.admit(scene, matched, _may_start(slots, found, matched))
     assert scene.matches is not None
 
-    born, seen = scene.matches.born, scene.matches.candidate != UNMATCHED
     own = _Candidates._make(take(field, scene.matches.candidate) for field in found)
-    settled = (matched != UNMATCHED) & (slots.hits > 3)
-    jitter = camera.jitter(predicted, own.boxes, settled * strength * own.strength)
-    predicted += jnp.tile(settings.camera_weight * jitter, 2)
-    shift = settings.camera_weight * (jolt + jitter)
-    seconds = scene.clock.observed_interval
-    noise = measurement_noise(own.strength, strength)
-    bank = bank.shift(shift).update(
-        boxes.to_coordinates(own.boxes), noise, own.strength, born, seconds
-    )
+    predicted = boxes.from_coordinates(state.bank.position) + jnp.tile(jolt, 2)
+    settled = (slots.hits > 3) * strength * own.strength
+    jitter = settings.camera_weight * camera.jitter(predicted, own.boxes, settled)
+    state = state._replace(slots=slots, bank=state.bank.shift(jolt + jitter))
+    state = _learn(state, own, scene.matches.born, scene.clock.observed_interval)
 
-    new_look = jnp.where(born, 1, seen * -jnp.expm1(-seconds / _APPEARANCE_SECONDS))[:, None]
-    state = Following(
-        slots,
-        bank,
-        to_sphere(state.appearance + new_look * (own.features - state.appearance)),
-        state.strength.add(own.strength, seen, ~born * jnp.exp(-seconds / _STRENGTH_SECONDS)),
-    )
-    filtered = boxes.from_coordinates(bank.position)
-    gone = _leaving(filtered, bank.velocity[:2].T, scene.frame.image_size)
-    gone &= (slots.idle > _LEAVING_SECONDS) | (
-        boxes.share_inside(filtered, scene.frame.image_size) < 0.5
-    )
-    gone |= camera.mostly_lost(expected, continued, 3)
+    filtered = boxes.from_coordinates(state.bank.position)
+    overlap = boxes.iou(predicted + jnp.tile(jitter, 2), own.boxes)
+    has_left = scene.frame.observed & _has_left(state, filtered, scene.frame.image_size)
     placement = Placement(
         boxes=filtered,
-        # Tracks that start with the stream are as proven as any can be.
-        agreement=jnp.where(born, restarted, boxes.iou(predicted, own.boxes)),
-        gone=scene.frame.observed & gone,
+        # A track that starts with its shot is as proven as any can be.
+        agreement=jnp.where(scene.matches.born, new_shot, overlap),
+        gone=has_left | scene_break.suspected,
     )
-    matches = scene.matches._replace(
-        trace=scene.matches.trace._replace(camera_shift=shift, cut=cut)
-    )
-    return state, scene._replace(matches=matches, placement=placement)
+    trace = scene.matches.trace._replace(camera_shift=jolt + jitter, cut=scene_break.suspected)
+    return state, scene._replace(matches=scene.matches._replace(trace=trace), placement=placement)
 
 
 FOLLOWING = Layer("following", (FollowSettings, SlotSettings), _init, _step)
-
-
-def _merge(state: tuple[()], scene: Scene) -> tuple[tuple[()], Scene]:
-    """Gives each candidate the weighted mean of the boxes and classes that it suppressed."""
-    found = scene.detections
-    share = found.scores / take(scene.of_candidates(found.scores), scene.groups, 1)
-
-    def merged(values: Array, weights: Float[Array, " queries"]) -> Array:
-        rows = jnp.column_stack([weights[:, None] * values, weights])
-        sums = jax.ops.segment_sum(rows, scene.groups, len(scene.candidates))
-        return put(values, scene.candidates, sums[:, :-1] / (sums[:, -1:] + TINY))
-
-    # Only a near rival may move a box, but any may speak for another class.
-    probs = merged(found.class_probs, share)
-    found = found._replace(
-        boxes=merged(found.boxes, share**4), class_probs=probs, labels=probs.argmax(axis=-1)
-    )
-    return state, scene._replace(detections=found)
-
-
-MERGE_DUPLICATES = Layer("merge", (), lambda spec: (), _merge)

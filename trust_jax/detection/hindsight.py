@@ -69,7 +69,9 @@ def reconsider(tracks: Sightings, frames: Trace, spread: Float[Array, ""]) -> Si
     doubt += jnp.where(seen, 0, unseen)
 
     shot = jnp.cumsum(frames.cut)[:, None]
-    in_its_shot = shot == jnp.max(seen * shot, axis=0)
+    in_its_shot = (shot <= jnp.max(seen * shot, axis=0)) & (
+        shot >= jnp.min(jnp.where(seen, shot, jnp.inf), axis=0)
+    )
     filled = in_its_shot & (inside > 0) & (~one_sided | (gap <= _REACH_SECONDS + 1e-3))
     scores = jnp.where(seen | filled, jax.nn.sigmoid(logit - spread * doubt), 0)
     votes = two_sided_sum(tracks.scores[..., None] * tracks.class_probs, times, _CLASS_SECONDS)

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from trust_jax.detection import compose
 from trust_jax.detection.cache import BCA_PLUS, ENHANCED_BCA_PLUS
 from trust_jax.detection.compose import Layer, MethodState
+from trust_jax.detection.duplicates import MERGE_DUPLICATES, NMS
 from trust_jax.detection.evidence import EVIDENCE
-from trust_jax.detection.following import FOLLOWING, MERGE_DUPLICATES
+from trust_jax.detection.following import FOLLOWING
+from trust_jax.detection.slots import SlotSettings
 from trust_jax.detection.stad import global_stad, track_stad
 from trust_jax.detection.track_outputs import AUTHORS_RESCORING, FILL_SKIPPED
 from trust_jax.detection.tracks import TRACKS
@@ -17,7 +19,6 @@ from trust_jax.filters.vmf import VmfMixture, VmfSettings
 from trust_jax.settings import checked
 from trust_jax.types import Adapter, DetectorSpec, ScoreScale
 
-NMS = Layer("nms", (), lambda spec: (), lambda state, scene: (state, scene.with_candidates()))
 STAD_VMF = global_stad(VmfMixture, VmfSettings)
 STAD_GAUSSIAN = global_stad(GaussianMixture, GaussianSettings)
 TRACK_STAD_VMF = track_stad(VmfMixture, VmfSettings)
@@ -31,16 +32,28 @@ class Method(NamedTuple):
         layers: In the order that they run.
         settings: Where it departs from the layers' defaults.
         paper_thresholds: Where `scoring="paper"` departs from `PAPER_THRESHOLDS`.
+        exposure: Whether `detect` runs the exposure stage for it by default.
     """
 
     layers: tuple[Layer, ...]
     settings: Mapping[str, float] = {}
     paper_thresholds: Mapping[str, float] = {}
+    exposure: bool = False
+
+    @property
+    def has_tracks(self) -> bool:
+        return any(SlotSettings in layer.settings for layer in self.layers)
+
+    @property
+    def needs_features(self) -> bool:
+        return any(layer.needs_features for layer in self.layers)
 
 
 METHODS = {
     "trust_plus": Method(
-        (NMS, MERGE_DUPLICATES, FOLLOWING, EVIDENCE), {"nms_iou": 0.65, "track_seconds": 1.2}
+        (NMS, MERGE_DUPLICATES, FOLLOWING, EVIDENCE),
+        {"nms_iou": 0.65, "track_seconds": 1.2},
+        exposure=True,
     ),
     # Table 1.
     "vanilla": Method((NMS,)),
@@ -65,7 +78,8 @@ METHODS = {
     ),
     "trust": Method(
         (ENHANCED_BCA_PLUS, TRACKS, TRACK_STAD_VMF, FILL_SKIPPED),
-        {"hybrid_weight": 0.3},
+        # Vaguer beliefs than these dilute a sure detector, which reshuffles its best boxes.
+        {"hybrid_weight": 0.3, "cache_sharpness": 40, "prior_count": 0.01},
         {"update_score": 0.6},
     ),
     # The other rows of Table 4.
@@ -126,12 +140,8 @@ def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
         layers = (*layers[:-1], AUTHORS_RESCORING, FILL_SKIPPED)
 
     def init(spec: DetectorSpec) -> MethodState:
-        if not spec.feature_dim and any(layer.needs_features for layer in layers):
-            others = [
-                other
-                for other, preset in METHODS.items()
-                if not any(layer.needs_features for layer in preset.layers)
-            ]
+        if method.needs_features and not spec.feature_dim:
+            others = [other for other, preset in METHODS.items() if not preset.needs_features]
             raise InputError(
                 f"{name} needs query features, and this detector or recording has none. "
                 f"These methods work without: {', '.join(others)}."
@@ -139,7 +149,7 @@ def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
         if as_in_paper:
             thresholds = {**PAPER_THRESHOLDS, **method.paper_thresholds}
         else:
-            thresholds = _thresholds(spec.score_scale, tracked="max_tracks" in fields)
+            thresholds = _thresholds(spec.score_scale, tracked=method.has_tracks)
         return compose.init(layers, spec, {**thresholds, **method.settings, **chosen})
 
     return Adapter(init, compose.chain(layers))

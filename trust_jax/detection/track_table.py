@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from jaxtyping import Int
-from scipy.optimize import linear_sum_assignment
 
 from trust_jax.detection import boxes, hindsight
 from trust_jax.detection.hindsight import Sightings
@@ -64,7 +63,7 @@ class TrackTable:
             yield group, Sightings._make(np.asarray(field)[:, : len(group)] for field in columns)
 
     def joined(self, frames: slice) -> "TrackTable":
-        """Lets tracks born in `frames` continue dead ones of their class whose paths meet theirs."""
+        """Lets tracks born in `frames` continue dead ones of their class whose paths they meet."""
         roots, named = self._identities.roots, self.ids != UNMATCHED
         alive = [roots.get(key, key) for key in self.trace.keys[-1].tolist()]
         ended = named & ~np.isin(self.keys, alive)
@@ -78,6 +77,8 @@ class TrackTable:
         possible &= shots[left] == shots[came]
         if not possible.any():
             return self
+
+        from scipy.optimize import linear_sum_assignment  # Late: it is slow to import.
 
         old, new, halfway = old[possible], new[possible], (left + came)[possible] // 2
         tracks, (row, column) = np.unique([old, new], return_inverse=True)

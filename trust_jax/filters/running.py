@@ -24,8 +24,8 @@ class RunningMean(NamedTuple):
 
 
 def two_sided_sum(
-    values: Float[Array, "frames *rest"], times: Float[Array, " frames"], seconds: float
-) -> Float[Array, "frames *rest"]:
+    values: Float[Array, "frames ..."], times: Float[Array, " frames"], seconds: float
+) -> Float[Array, "frames ..."]:
     """Sums each frame's past and future, weighted by exp(-distance / seconds).
 
     It equals a forgetting sum run forward plus one run backward, counting the frame itself once.
@@ -35,8 +35,8 @@ def two_sided_sum(
 
 
 def two_sided_mean(
-    values: Float[Array, "frames *rest"],
-    weights: Float[Array, "frames *#rest"],
+    values: Float[Array, "frames ..."],
+    weights: Float[Array, "frames ..."],
     times: Float[Array, " frames"],
     seconds: float,
 ) -> RunningMean:

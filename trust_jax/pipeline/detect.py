@@ -16,8 +16,9 @@ import jax
 import trust_jax
 from trust_jax.data.recording import is_recording
 from trust_jax.detection.health import problems
-from trust_jax.detection.methods import make_adapter
+from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.settings import settings_of
+from trust_jax.errors import InputError
 from trust_jax.pipeline import results
 from trust_jax.pipeline.annotated_video import AnnotatedVideo
 from trust_jax.pipeline.destination import Destination
@@ -25,7 +26,7 @@ from trust_jax.pipeline.inputs import fingerprint, name_inputs
 from trust_jax.pipeline.options import Options
 from trust_jax.pipeline.progress import progress
 from trust_jax.pipeline.results_writer import ResultsWriter
-from trust_jax.pipeline.sources import PictureSource, RecordingSource, Source, Step
+from trust_jax.pipeline.sources import PictureSource, RecordingSource, Source, Step, smoothed
 from trust_jax.pipeline.streaming import DetectorChoice
 from trust_jax.types import Adapter
 
@@ -45,6 +46,8 @@ def detect(inputs: Sequence[Path], out: Path, options: Options) -> dict[Path, in
         The number of frames in each results folder.
     """
     adapter = make_adapter(options.method, **options.settings)
+    if options.offline and not METHODS[options.method].has_tracks:
+        raise InputError(f"--offline smooths tracks, and {options.method} has none.")
     detector = functools.cache(options.detector.load)
 
     @functools.lru_cache(maxsize=1)
@@ -65,7 +68,7 @@ def detect(inputs: Sequence[Path], out: Path, options: Options) -> dict[Path, in
     if all(map(is_recording, inputs)) and options.detector != only_classes:
         logger.warning("A recording is replayed as it is: --model, --size and --dtype do nothing.")
     return {
-        destination.folder: _run(adapter, source_of(path), destination, run, options.threshold)
+        destination.folder: _run(adapter, source_of(path), destination, run, options)
         for path, destination, run in jobs
     }
 
@@ -75,13 +78,14 @@ def _describe(source: Source, options: Options) -> dict[str, Any]:
     origin = source.origin._asdict()
     return {
         "versions": {module.__name__: module.__version__ for module in (trust_jax, jax, av)},
+        "method": options.method,
         "model": origin.pop("detector") or None,
         **origin,
         "fps": source.fps,
         "image_size": options.image_size,
         "detect_every": options.detect_every,
+        "offline": options.offline,
         "max_frames": options.max_frames,
-        "method": options.method,
     }
 
 
@@ -90,21 +94,23 @@ def _run(
     source: Source,
     destination: Destination,
     run: dict[str, Any],
-    threshold: float | None,
+    options: Options,
 ) -> int:
     folder, classes = destination.folder, source.spec.class_names
     state = adapter.init(source.spec)
     settings = settings_of(state)
-    threshold = settings["confident_score"] if threshold is None else threshold
+    threshold = settings["confident_score"] if options.threshold is None else options.threshold
     run = run | {"classes": classes, "threshold": threshold, "settings": settings}
     destination.check(run)
     if destination.is_finished(run):
         return results.read_run(folder)["frames"]
 
-    start, state = destination.restore(state)
-    steps = progress(source.steps(adapter, state, start), source.num_frames, folder.name, start)
+    # The smoother's window is not in the checkpoint, so an unfinished offline run starts again.
+    start, state = (0, state) if options.offline else destination.restore(state)
+    causal = progress(source.steps(adapter, state, start), source.num_frames, folder.name, start)
+    steps = smoothed(causal, source) if options.offline else causal
     with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.closing(steps))
+        stack.enter_context(contextlib.closing(causal))
         first = list(itertools.islice(steps, 1))  # Nothing is touched until a frame has worked.
         stack.enter_context(destination.lock())
         destination.check(run)  # Again: loading and compiling may have taken minutes.

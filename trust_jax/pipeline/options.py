@@ -18,6 +18,8 @@ class Options:
     method: str = DEFAULT_METHOD
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     threshold: float | None = None
+    exposure: bool | None = None  # None leaves it to the method.
+    offline: bool = False
     detect_every: int = 1
     max_frames: int | None = None
     fps: float | None = None

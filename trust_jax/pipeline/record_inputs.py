@@ -12,6 +12,7 @@ from trust_jax.data.shift import find_shift, read_shift
 from trust_jax.data.storage import check_writable
 from trust_jax.data.video import VIDEO_SUFFIXES, Video, open_video
 from trust_jax.errors import InputError
+from trust_jax.filters import exposure
 from trust_jax.pipeline.inputs import name_inputs, note_missing_times
 from trust_jax.pipeline.record import record, record_many
 from trust_jax.pipeline.streaming import DetectorChoice
@@ -26,9 +27,11 @@ class Edits(NamedTuple):
     max_frames: int | None = None
     drift: str | None = None
     drift_profile: str = "ramp"
+    exposure: bool = False
 
     def __str__(self) -> str:
-        changed = self._asdict().items() - Edits()._asdict().items()
+        """Leaves out exposure, which a recording notes by itself."""
+        changed = self._replace(exposure=False)._asdict().items() - Edits()._asdict().items()
         return " ".join(f"{name}={value}" for name, value in sorted(changed))
 
     def apply(self, opener: Opener) -> Video:
@@ -37,6 +40,8 @@ class Edits(NamedTuple):
         if self.drift:
             length = length or sum(1 for _ in opener().frames)
             frames = drifting(frames, self.drift, length, profile=self.drift_profile)
+        if self.exposure:
+            frames = exposure.corrected(frames)
         length = min(filter(None, (length, self.max_frames)), default=None)
         return Video(itertools.islice(frames, self.max_frames), fps, length)
 
@@ -50,7 +55,7 @@ def record_inputs(
         The recordings.
     """
     videos, files = _find_videos(inputs, edits.fps)
-    origin = choice.origin()._replace(edits=str(edits))
+    origin = choice.origin()._replace(edits=str(edits), exposure=edits.exposure)
     to_one_file = out.suffix.lower() == ".npz" and not out.is_dir()
     check_writable(out.parent if to_one_file else out)
     if to_one_file and len(videos) > 1:

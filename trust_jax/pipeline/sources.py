@@ -10,6 +10,9 @@ import jax
 
 from trust_jax.data.recording import load_recording
 from trust_jax.data.video import open_video
+from trust_jax.detection.methods import METHODS
+from trust_jax.detection.smoothing import smooth_frames, unstack
+from trust_jax.errors import InputError
 from trust_jax.pipeline.inputs import note_missing_times
 from trust_jax.pipeline.options import Options
 from trust_jax.pipeline.prefetch import prefetch
@@ -44,7 +47,9 @@ class PictureSource:
         self._path, self._options, self._detector = path, options, detector
         _, self.fps, declared = open_video(path, fps=options.fps)
         self.num_frames = min(filter(None, (declared, options.max_frames)), default=None)
-        self.origin = options.detector.origin()
+        by_default = METHODS[options.method].exposure
+        exposure = by_default if options.exposure is None else options.exposure
+        self.origin = options.detector.origin()._replace(exposure=exposure)
 
     @property
     def spec(self) -> DetectorSpec:
@@ -60,7 +65,11 @@ class PictureSource:
         """Yields from frame `start` on. Decoding, the network and the consumer all overlap."""
         note_missing_times(self._path, self._options.fps)
         detected = run_detector(
-            self._detector(), self.frames(), every=self._options.detect_every, start=start
+            self._detector(),
+            self.frames(),
+            every=self._options.detect_every,
+            start=start,
+            correct_exposure=self.origin.exposure,
         )
 
         def adapted(state: Any) -> Iterator[Step]:
@@ -84,6 +93,11 @@ class RecordingSource:
             image_size=options.image_size,
             labels=options.coco_labels,
         )
+        if options.exposure not in (None, recording.origin.exposure):
+            raise InputError(
+                f"{path} was recorded {'with' if recording.origin.exposure else 'without'} the "
+                "exposure stage, and a replay cannot change that. Record the video again."
+            )
         self._recording = recording.head(options.max_frames).detect_every(options.detect_every)
         self.spec, self.fps, self.origin = recording.spec, recording.fps, recording.origin
         self.num_frames = len(self._recording)
@@ -92,10 +106,18 @@ class RecordingSource:
         """Yields from frame `start` on, scanning the next chunk while the consumer writes."""
         times = iter(self._recording.times[start:])
         for reached, chunk in prefetch(replay(adapter, self._recording, state, start)):
-            leaves, structure = jax.tree.flatten(chunk)
-            for count, fields in enumerate(zip(*leaves, strict=True), start=1):
+            for count, detections in enumerate(unstack(chunk), start=1):
                 is_last = count == len(chunk.valid)
-                yield Step(next(times), structure.unflatten(fields), None, reached if is_last else None)
+                yield Step(next(times), detections, None, reached if is_last else None)
 
 
 Source = PictureSource | RecordingSource
+
+
+def smoothed(steps: Iterator[Step], source: Source) -> Iterator[Step]:
+    """The offline pass. Pictures are decoded again rather than held while their boxes wait."""
+    ahead, behind = itertools.tee(step._replace(image=None) for step in steps)
+    improved = smooth_frames(step.detections for step in ahead)
+    pictures = source.frames() if isinstance(source, PictureSource) else itertools.repeat((0, None))
+    for detections, step, (_, image) in zip(improved, behind, pictures, strict=False):
+        yield step._replace(detections=detections, image=image)

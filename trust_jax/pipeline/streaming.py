@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
 from trust_jax.data.recording import Origin
+from trust_jax.filters import exposure
 from trust_jax.pipeline.prefetch import prefetch
 from trust_jax.pipeline.replay import skipped_frame
 from trust_jax.types import FrameOutputs, Image
@@ -47,6 +49,7 @@ def run_detector(
     *,
     every: int = 1,
     start: int = 0,
+    correct_exposure: bool = False,
     device: jax.Device | None = None,
 ) -> Iterator[tuple[float, Image, FrameOutputs]]:
     """Yields each frame from index `start` on, with the detector's outputs.
@@ -56,13 +59,19 @@ def run_detector(
         frames: Times and pictures, from frame 0.
         every: The detector sees frames 0, `every`, ...; the others come out as not observed.
         start: The frames before this one are passed over.
+        correct_exposure: The detector sees corrected pictures; those yielded are the originals.
         device: Where the network runs; by default, on JAX's default device.
     """
 
     def prepared() -> Iterator[tuple[float, Image, Any]]:
+        light = exposure.init() if correct_exposure else None
         for index, (time, image) in enumerate(frames):
+            seen = image
+            if light is not None:  # From frame 0, so that a resumed run has the same estimate.
+                light, corrected = exposure.step(light, image, time)
+                seen = np.asarray(corrected)
             if index >= start:
-                yield time, image, None if index % every else detector.prepare(image, time)
+                yield time, image, None if index % every else detector.prepare(seen, time)
 
     for time, image, inputs in prefetch(prepared()):
         if inputs is None:
