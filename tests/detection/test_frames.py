@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from tests.detection.synthetic import SPEC, frame_of
+from trust_jax.detection.frames import NOMINAL_INTERVAL, Clock, pad_detections
+from trust_jax.errors import InputError
+
+ROWS = {"boxes": [[1, 2, 3, 4]], "scores": [0.5], "labels": [2], "features": np.ones((1, 16))}
+
+
+def test_padding_keeps_the_rows():
+    frame = pad_detections(**ROWS, spec=SPEC, image_size=(64, 48))
+    assert frame.boxes[0].tolist() == [1, 2, 3, 4]
+    assert frame.scores.tolist() == [0.5] + [0] * 23
+    assert frame.class_probs[0].tolist() == [0, 0, 1]
+    assert frame.observed and np.isnan(frame.time)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"scores": [50]}, "from 0 to 1"),
+        ({"labels": [3]}, "class indices from 0 to 2"),
+        ({"labels": ["car"]}, "class indices"),
+        ({"boxes": [[1, 2, 3]]}, r"boxes of shape \(1, 4\)"),
+        ({"features": None}, r"features of shape \(1, 16\)"),
+        ({"scores": [0.5] * 25}, "num_queries is 24"),
+    ],
+)
+def test_padding_names_what_is_wrong(change, message):
+    with pytest.raises(InputError, match=message):
+        pad_detections(**ROWS | change, spec=SPEC, image_size=(64, 48))
+
+
+def test_unusable_times_keep_the_pace():
+    clock, intervals = Clock.start(), []
+    for time in [7, 7.5, None, 9, 9.25, 3, 3]:
+        clock = clock.tick(frame_of([], [], time=time))
+        intervals.append(float(clock.interval))
+    assert intervals == pytest.approx([NOMINAL_INTERVAL, 0.5, 0.5, 0.5, 0.25, 0.25, 0.25])
+
+
+def test_wall_clock_times_do_not_turn_rounding_into_gaps():
+    clock = Clock.start()
+    for time in 1.8e9 + np.arange(0, 300, 50):  # float32 steps by 128 s here.
+        clock = clock.tick(frame_of([], [], time=time))
+        assert clock.interval == pytest.approx(NOMINAL_INTERVAL)

@@ -1,0 +1,166 @@
+"""trust_plus's promises, and the offline pass, on scenes whose truth is known."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.detection.synthetic import all_finite, frame_of, play, street
+from trust_jax import MODERATE, SATURATING, InputError, make_adapter, smooth
+from trust_jax.detection import smoothing
+
+BOX = np.array([100, 100, 160, 180])
+CROWD = BOX + [[170 * i, 90 * (i % 3)] * 2 for i in range(6)]
+
+every_scale = pytest.mark.parametrize("scale", [SATURATING, MODERATE])
+causal_and_offline = pytest.mark.parametrize("finish", [lambda found: found, smooth])
+
+
+def follow(frames, scale=SATURATING, fps=10, **settings):
+    """Runs trust_plus over frames given as (boxes, scores[, probs])."""
+    timed = [frame_of(*frame, time=t / fps) for t, frame in enumerate(frames)]
+    return play(make_adapter(**settings), timed, score_scale=scale)[1]
+
+
+def right(pixels):
+    return np.array([pixels, 0, pixels, 0])
+
+
+def shown(found, t, threshold=0.0):
+    return np.flatnonzero(found.valid[t] & (found.scores[t] >= threshold))
+
+
+@every_scale
+@causal_and_offline
+def test_steady_scores_stay_and_repetition_adds_nothing(scale, finish):
+    scores = [0.9 * scale.ceiling, scale.weak]
+    found = finish(follow([(CROWD[:2], scores)] * 150, scale))
+    np.testing.assert_allclose(found.scores[:, :2], [scores] * 150, atol=1e-3)
+    assert (found.valid.sum(axis=1) == 2).all()
+
+
+@causal_and_offline
+def test_a_single_image_keeps_the_detector_s_scores(finish):
+    scores = np.linspace(0.2, 0.95, 6)
+    np.testing.assert_allclose(finish(follow([(CROWD, scores)])).scores[0, :6], scores, atol=1e-4)
+
+
+@causal_and_offline
+def test_no_score_exceeds_the_best_that_its_track_was_given(finish):
+    rng = np.random.default_rng(0)
+    given = rng.uniform(0.05, 0.45, (60, 6))
+    found = finish(follow([(CROWD + rng.normal(0, 2, (6, 4)), scores) for scores in given]))
+    assert (found.scores[:, :6] <= given.max(axis=0) + 1e-5).all()
+    assert found.scores.max() <= given.max() + 1e-5
+
+
+@every_scale
+@pytest.mark.parametrize("fps", [5, 10, 30])
+def test_a_short_miss_is_bridged_and_a_long_one_is_not(scale, fps):
+    def at(t):
+        return BOX + right(60 * t / fps)
+
+    frames = [([at(t)], [0.95 * scale.ceiling]) for t in range(2 * fps)] + [([], [])] * 2 * fps
+    found = follow(frames, scale, fps)
+    [row] = shown(found, 2 * fps, scale.confident)
+    assert (found.track_ids[2 * fps, row], found.source_query[2 * fps, row]) == (0, -1)
+    np.testing.assert_allclose(found.boxes[2 * fps, row], at(2 * fps), atol=2)
+    assert found.scores[int(2.8 * fps) :].max() < scale.confident
+    assert not found.valid[3 * fps + 1 :].any()
+
+
+def test_a_dip_is_lifted_and_a_flash_is_doubted():
+    frames = [([BOX], [0.95])] * 10 + [(CROWD[:2], [0.4, 0.95])]
+    dip, flash = follow(frames).scores[-1, :2]
+    assert dip > 0.85 and flash < dip
+
+
+def test_labels_hold_through_flicker():
+    probs = np.where(np.arange(40)[:, None] % 3 == 2, [0.3, 0.7, 0], [0.8, 0.2, 0])
+    found = follow([([BOX], [0.9], [p]) for p in probs])
+    assert (found.labels[:, 0] == 0).all()
+    assert ((found.scores >= MODERATE.confident).sum(axis=1) == 1).all()
+    _, runner_up = shown(found, 2)
+    assert (found.labels[2, runner_up], found.source_query[2, runner_up]) == (1, 0)
+
+
+@causal_and_offline
+@pytest.mark.parametrize("after", [CROWD[:3] * 0.5 + 500, np.zeros((0, 4))])
+def test_nothing_coasts_across_a_cut(after, finish):
+    found = finish(follow([(CROWD, [0.95] * 6)] * 20 + [(after, [0.95] * len(after))] * 10))
+    assert (found.valid[20:].sum(axis=1) == len(after)).all()
+    assert (found.valid[:20].sum(axis=1) == 6).all()
+    assert not set(found.track_ids[20:][found.valid[20:]]) & set(found.track_ids[19, :6])
+
+
+@causal_and_offline
+def test_no_ghost_follows_an_object_out_of_the_picture(finish):
+    leaving = [np.minimum(BOX + right(900 + 15 * t), 1280) for t in range(19)]
+    found = finish(follow([([box], [0.95]) for box in leaving] + [([], [])] * 10))
+    assert not (found.scores[20:] > SATURATING.weak).any()
+
+
+def test_ids_survive_camera_jolts():
+    frames = [(CROWD + right(70 * (t // 4 % 2)), [0.95] * 6) for t in range(20)]
+    found = follow(frames)
+    assert (found.track_ids[:, :6] == np.arange(6)).all()
+    np.testing.assert_allclose(found.boxes[:, :6], [boxes for boxes, _ in frames], atol=1)
+    assert follow(frames, camera_weight=0).track_ids.max() > 5
+
+
+def test_weak_clutter_leaves_slots_for_confident_newcomers():
+    clutter = 40 * np.argwhere(np.ones((4, 5)))[:, [0, 1, 0, 1]] + [600, 400, 630, 430]
+    frames = [(clutter, [0.1] * 20)] * 5 + [([*clutter, BOX], [0.1] * 20 + [0.99])] * 2
+    assert follow(frames, max_tracks=10).track_ids[-1, 20] == 0
+
+
+def test_the_paper_s_scoring_is_refused():
+    with pytest.raises(InputError, match="objectness"):
+        make_adapter("trust_plus", scoring="paper")
+
+
+class TestOffline:
+    def test_fills_a_gap_and_joins_the_broken_track(self):
+        gap = range(58, 73)  # Longer than a track lives, and across two blocks.
+        truth = np.array([BOX + right(5 * t) for t in range(140)])
+        causal = follow([([], []) if t in gap else ([truth[t]], [0.95]) for t in range(140)])
+        assert causal.track_ids[[0, -1], 0].tolist() == [0, 1]
+
+        found = smooth(causal)
+        assert (found.valid.sum(axis=1) == 1).all() and not found.track_ids[found.valid].any()
+        np.testing.assert_allclose(found.boxes[found.valid], truth, atol=0.5)
+        assert (found.source_query[found.valid] == -np.isin(range(140), gap).astype(int)).all()
+
+    def test_corrects_a_first_label_with_hindsight(self):
+        probs = [[0.1, 0.9, 0]] * 3 + [[0.9, 0.1, 0]] * 20
+        causal = follow([([BOX], [0.9], [p]) for p in probs])
+        assert causal.labels[0, 0] == 1 and not smooth(causal).labels[:, 0].any()
+
+    def test_interpolates_skipped_frames_at_full_score(self):
+        truth = np.array([BOX + right(3 * t) for t in range(31)])
+        frames = [
+            frame_of([box], [0.95], time=t / 30)._replace(observed=np.bool_(t % 3 == 0))
+            for t, box in enumerate(truth)
+        ]
+        found = smooth(play(make_adapter(), frames)[1])
+        np.testing.assert_allclose(found.boxes[found.valid], truth, atol=1)
+        np.testing.assert_allclose(found.scores[found.valid], 0.95, atol=0.01)
+
+    @pytest.mark.parametrize("length", [1, 64, 97, 200])
+    def test_keeps_shapes_and_looks_a_bounded_way_ahead(self, length):
+        causal = play(make_adapter(), street(length)[0])[1]
+        taken = []
+        frames = (taken.append(frame) or frame for frame in smoothing.unstack(causal))
+        for done, _ in enumerate(smoothing.smooth_frames(frames)):
+            assert len(taken) <= done + smoothing.BLOCK + smoothing.LAG
+        found = smooth(causal)
+        assert done == length - 1 and all_finite(found)
+        assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, causal)
+        for ids in found.track_ids:
+            assert len(set(ids[ids >= 0])) == np.sum(ids >= 0)
+
+    def test_takes_empty_videos_and_methods_without_tracks(self):
+        assert not smooth(follow([([], [])] * 3)).valid.any()
+        untracked = follow([([BOX], [0.9])], name="vanilla")
+        assert smooth(untracked) is untracked
+        with pytest.raises(InputError, match="leading time axis"):
+            smooth(jax.tree.map(lambda leaf: leaf[0], untracked))
