@@ -48,7 +48,7 @@ class Settings:
         return cls(**{name: values[name] for name in cls.fields() if name in values})
 
 
-def checked(field: dataclasses.Field, value: Any) -> float | int | str:
+def checked(field: dataclasses.Field, value: Any) -> Any:
     """Returns a user's `value` for `field` as a plain Python value, or says what is wrong."""
     if "options" in field.metadata:
         if value not in field.metadata["options"]:

@@ -1,6 +1,7 @@
 """What holds for every method, and for each of the paper's. One file shares their compilations."""
 
 import dataclasses
+import functools
 
 import chex
 import jax
@@ -21,6 +22,24 @@ BOX = [100, 100, 160, 180]
 every_method = pytest.mark.parametrize("name", METHODS)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation():
+    """These inputs are tiny, and compiling some sixty steps is nearly all of the time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def scan(step, state, frames):
+    return jax.lax.scan(step, state, frames)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def scan_batch(step, states, videos):
+    return jax.vmap(functools.partial(jax.lax.scan, step))(states, videos)
+
+
 def assert_same_detections(a, b):
     np.testing.assert_array_equal(a.valid, b.valid)
     for field in ("boxes", "scores", "labels", "class_probs", "track_ids", "source_query"):
@@ -39,14 +58,11 @@ def test_contract(name):
     assert all_finite(looped) and not problems(looped[0][0])
     assert looped[0][1].valid.sum() > 100
 
-    def scan(state, frames):
-        return jax.lax.scan(adapter.step, state, frames)
-
-    scanned = scan(starts[0], stack(videos[0]))
+    scanned = scan(adapter.step, starts[0], stack(videos[0]))
     assert_same_detections(scanned[1], looped[0][1])
     chex.assert_trees_all_close(scanned[0], looped[0][0], rtol=1e-3, atol=1e-3)
 
-    _, batched = jax.jit(jax.vmap(scan))(stack(starts), stack(list(map(stack, videos))))
+    _, batched = scan_batch(adapter.step, stack(starts), stack(list(map(stack, videos))))
     assert_same_detections(batched, stack([detections for _, detections in looped]))
 
     # Padding rows may hold anything. They go in front, so that every query's index moves.
@@ -65,9 +81,8 @@ def test_contract(name):
     state, wide = play(adapter, map(padded, videos[0]), num_queries=SPEC.num_queries + 8)
     assert not wide.valid[:, :8].any() and not problems(state)
     wide = wide._replace(source_query=np.maximum(wide.source_query - 8, -1))
-    assert_same_detections(
-        jax.tree.map(lambda x: x[:, 8:] if x.ndim > 1 else x, wide), looped[0][1]
-    )
+    wide = jax.tree.map(lambda field: field[:, 8:], wide._replace(trace=None))
+    assert_same_detections(wide, looped[0][1])
 
 
 @every_method

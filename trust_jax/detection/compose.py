@@ -46,8 +46,8 @@ class MethodState(NamedTuple):
 
 
 def settings_groups(layers: tuple[Layer, ...]) -> dict[str, type[Settings]]:
-    groups = [SceneSettings, *(group for layer in layers for group in layer.settings)]
-    return {group.__name__: group for group in groups}
+    groups = {group.__name__: group for layer in layers for group in layer.settings}
+    return {SceneSettings.__name__: SceneSettings, **groups}
 
 
 def init(layers: tuple[Layer, ...], spec: DetectorSpec, values: Mapping[str, Any]) -> MethodState:

@@ -104,8 +104,12 @@ def mask_malformed(
         to_simplex(frame.class_probs),
         frame.features,
     )
+    corners, scores, probs, features = select(present & sound, rows, (jnp.zeros(()),) * 4)
     masked = FrameOutputs(
-        *select(present & sound, rows, (jnp.zeros(()),) * len(rows)),
+        boxes=corners,
+        scores=scores,
+        class_probs=probs,
+        features=features,
         class_embeddings=jnp.nan_to_num(frame.class_embeddings, posinf=0, neginf=0),
         image_size=jnp.fmax(frame.image_size, 1),
         time=frame.time,

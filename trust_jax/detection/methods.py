@@ -9,6 +9,7 @@ from trust_jax.detection.compose import Layer, MethodState
 from trust_jax.detection.duplicates import MERGE_DUPLICATES, NMS
 from trust_jax.detection.evidence import EVIDENCE
 from trust_jax.detection.following import FOLLOWING
+from trust_jax.detection.scene import SceneSettings
 from trust_jax.detection.slots import SlotSettings
 from trust_jax.detection.stad import global_stad, track_stad
 from trust_jax.detection.track_outputs import AUTHORS_RESCORING, FILL_SKIPPED
@@ -131,7 +132,7 @@ def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
         raise unknown_name(f"setting of {name}", key, fields)
     chosen = {key: checked(fields[key], value) for key, value in settings.items()}
     if "max_tracks" in chosen:
-        chosen.setdefault("max_candidates", max(chosen["max_tracks"], fields["max_tracks"].default))
+        chosen.setdefault("max_candidates", max(chosen["max_tracks"], SceneSettings.max_candidates))
 
     as_in_paper = chosen.get("scoring") == "paper"
     if as_in_paper and EVIDENCE in layers:
@@ -152,7 +153,7 @@ def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
             thresholds = _thresholds(spec.score_scale, tracked=method.has_tracks)
         return compose.init(layers, spec, {**thresholds, **method.settings, **chosen})
 
-    return Adapter(init, compose.chain(layers))
+    return Adapter(init, compose.chain(layers))  # type: ignore[arg-type]  # Layers are hashable.
 
 
 def _thresholds(scale: ScoreScale, *, tracked: bool) -> dict[str, float]:

@@ -11,19 +11,22 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float
 
 from trust_jax.detection.evidence import runner_up
 from trust_jax.detection.track_table import Identities, TrackTable
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import Tree
 from trust_jax.filters.assignment import UNMATCHED
-from trust_jax.types import Detections
+from trust_jax.types import Detections, Trace
 
 LAG = 32
 """Every frame is smoothed with at least this many frames on each side."""
 
 BLOCK = 64
 """Frames are finished this many at a time, so none waits for more than LAG + BLOCK others."""
+
+_MIDDLE = slice(LAG, LAG + BLOCK)
 
 
 def smooth(detections: Detections) -> Detections:
@@ -60,48 +63,57 @@ def smooth_frames(frames: Iterable[Detections]) -> Iterator[Detections]:
 def unstack(detections: Detections) -> Iterator[Detections]:
     """Yields the frames of detections that have a leading time axis."""
     leaves, structure = jax.tree.flatten(detections)
-    return map(structure.unflatten, zip(*leaves, strict=True))
+    return (jax.tree.unflatten(structure, frame) for frame in zip(*leaves, strict=True))
 
 
 def _smooth_block(window: Detections, identities: Identities) -> Detections:
     """Rewrites the tracked rows of the window's middle frames, and the rows after the queries."""
-    block = slice(LAG, LAG + BLOCK)
     table = TrackTable(window, identities).joined(slice(LAG, LAG + BLOCK + LAG // 2))
-    result = jax.tree.map(lambda leaf: leaf[block].copy(), window._replace(trace=None))
-    trace = _rows(table.trace, block)
-    slot_of = np.full((len(window.valid), len(table.keys)), UNMATCHED)
-    slot_of[table.frame, table.track] = table.slot
-
-    # Strongest first, as each group shares an estimate of how agile its tracks are.
-    tracks = np.argsort(-np.bincount(table.track, table.trace.scores[table.frame, table.slot]))
-    extra_frames, extra_rows = [np.zeros(0, int)], [_rows(result, (np.zeros(0, int),) * 2)]
-    for group, columns in table.smoothed(tracks):
-        frame, column = np.nonzero(np.asarray(columns.scores[block]) > 0)
-        slot = slot_of[block][frame, group[column]]
-        query = np.where(slot == UNMATCHED, UNMATCHED, trace.queries[frame, slot])
-        box, score, probs = _rows(_rows(columns, block), (frame, column))
-        label = probs.argmax(axis=-1)
-        seen = query != UNMATCHED
-        rows = Detections(box, score, label, probs, table.ids[group[column]], query, score > 0)
-        _write(result, (frame[seen], query[seen]), _rows(rows, seen))
-
-        second, share = runner_up(probs, trace.class_probs[frame, slot])
-        alternatives = rows._replace(
-            scores=score * share, labels=second, track_ids=np.full_like(query, UNMATCHED)
-        )
-        for extras, wanted in ((rows, ~seen), (alternatives, seen & (share > 0))):
-            extra_frames.append(frame[wanted])
-            extra_rows.append(_rows(extras, wanted))
-
-    frame, extras = np.concatenate(extra_frames), jax.tree.map(_join, *extra_rows)
-    order = np.lexsort((-extras.scores, frame))
-    rank = np.arange(len(order)) - np.searchsorted(frame[order], frame[order])
+    trace = _rows(table.trace, _MIDDLE)
+    result = jax.tree.map(np.copy, _rows(window._replace(trace=None), _MIDDLE))
     room = trace.keys.shape[1]
     result.valid[:, -room:], result.scores[:, -room:] = False, 0
     result.track_ids[:, -room:] = result.source_query[:, -room:] = UNMATCHED
-    best = order[rank < room]
-    _write(result, (frame[best], rank[rank < room] - room), _rows(extras, best))
+    if len(table.keys):
+        frame, rows, latest = jax.tree.map(_join, *_smoothed_rows(table, trace))
+        seen = rows.source_query != UNMATCHED
+        _write(result, (frame[seen], rows.source_query[seen]), _rows(rows, seen))
+        _write_best(result, room, frame, _extra_rows(rows, latest))
     return result._replace(trace=trace)
+
+
+def _smoothed_rows(table: TrackTable, trace: Trace) -> Iterator[tuple[Any, Detections, Any]]:
+    """Yields the middle frames' boxes in flat batches: frame, box, and the detector's classes."""
+    slot_of = np.full((BLOCK + 2 * LAG, len(table.keys)), UNMATCHED)
+    slot_of[table.frame, table.track] = table.slot
+    # Strongest first, as each group shares an estimate of how agile its tracks are.
+    tracks = np.argsort(-np.bincount(table.track, table.trace.scores[table.frame, table.slot]))
+    for group, columns in table.smoothed(tracks):
+        columns = _rows(columns, _MIDDLE)
+        frame, column = np.nonzero(np.asarray(columns.scores) > 0)
+        box, score, probs = _rows(columns, (frame, column))
+        slot, ids = slot_of[_MIDDLE][frame, group[column]], table.ids[group[column]]
+        query = np.where(slot == UNMATCHED, UNMATCHED, trace.queries[frame, slot])
+        rows = Detections._make((box, score, probs.argmax(-1), probs, ids, query, score > 0, None))
+        yield frame, rows, trace.class_probs[frame, slot]
+
+
+def _extra_rows(rows: Detections, latest: Float[Array, "rows classes"]) -> Detections:
+    """What each box asks of the track rows: a filled gap itself, a sighting its runner-up class."""
+    second, share = runner_up(rows.class_probs, latest)
+    alternatives = rows._replace(
+        scores=rows.scores * share, labels=second, track_ids=rows.track_ids.clip(max=UNMATCHED)
+    )
+    filled = rows.source_query == UNMATCHED
+    return jax.tree.map(lambda a, b: np.where(filled, a.T, b.T).T, rows, alternatives)
+
+
+def _write_best(result: Detections, room: int, frame: np.ndarray, rows: Detections) -> None:
+    """Puts each frame's best `rows` in its last `room` places."""
+    order = np.lexsort((-rows.scores, frame))
+    rank = np.arange(len(order)) - np.searchsorted(frame[order], frame[order])
+    kept = (rank < room) & (rows.scores[order] > 0)
+    _write(result, (frame[order[kept]], rank[kept] - room), _rows(rows, order[kept]))
 
 
 def _rows(tree: Tree, index: Any) -> Tree:

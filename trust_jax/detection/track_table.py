@@ -50,7 +50,9 @@ class TrackTable:
         # A track keeps the id that it has been output with, or else takes its earliest.
         ids = np.asarray(window.track_ids[self.frame, self.query])
         named = np.flatnonzero(ids != UNMATCHED)[::-1]
-        earliest = dict(zip(roots[named].tolist(), ids[named].tolist(), strict=True))
+        earliest: dict[int, int] = dict(
+            zip(roots[named].tolist(), ids[named].tolist(), strict=True)
+        )
         identities.ids = {key: identities.ids.get(key, id_) for key, id_ in earliest.items()}
         self.ids = np.array([identities.ids.get(key, UNMATCHED) for key in self.keys.tolist()], int)
 

@@ -8,10 +8,11 @@ covariance is symmetric by construction and no device rounds it.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
 Values = Float[Array, "*coordinates"]
-Broadcast = Float[ArrayLike, "#*coordinates"]
+Broadcast = Float[Array | np.ndarray, "#*coordinates"] | float
 
 
 class Motion(NamedTuple):
@@ -42,13 +43,13 @@ def predict(
     The noise is integrated exactly, so two short steps equal one long one at any frame rate.
     """
     x, v, xx, xv, vv = motion
-    dt = jnp.asarray(seconds)
+    dt, for_x, for_v = map(jnp.asarray, (seconds, position_noise, velocity_noise))
     return Motion(
         position=x + dt * v,
         velocity=v,
-        position_variance=xx + dt * (position_noise + 2 * xv + dt * (vv + dt * velocity_noise / 3)),
-        covariance=xv + dt * (vv + dt * velocity_noise / 2),
-        velocity_variance=vv + dt * velocity_noise,
+        position_variance=xx + dt * (for_x + 2 * xv + dt * (vv + dt * for_v / 3)),
+        covariance=xv + dt * (vv + dt * for_v / 2),
+        velocity_variance=vv + dt * for_v,
     )
 
 
@@ -58,7 +59,7 @@ def update(motion: Motion, measured: Values, noise: Broadcast) -> Motion:
     total = xx + noise
     innovation = measured - x
     # Forming 1 - gain as a ratio avoids the cancellation that the Joseph form guards against.
-    kept = noise / total
+    kept = jnp.asarray(noise) / total
     return Motion(
         position=x + xx / total * innovation,
         velocity=v + xv / total * innovation,

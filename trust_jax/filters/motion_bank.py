@@ -20,7 +20,7 @@ Coordinates = Float[Array, "*frames 4 tracks"]
 PerModel = Float[Array, "*frames models 4 tracks"]
 
 # Variance of the velocity per second. Sizes change more abruptly than centres do.
-VELOCITY_NOISE = np.float32([1, 30, 900, 27_000])[:, None, None] * np.float32([[1], [1], [4], [4]])
+VELOCITY_NOISE = np.outer([1, 30, 900, 27_000], [1, 1, 4, 4]).astype(np.float32)[..., None]
 # The exponent gives each model the same start on its own time scale, noise ** (-1/3).
 START_VELOCITY_VARIANCE = 7 * VELOCITY_NOISE ** (2 / 3)
 ERROR_SECONDS = 1.0
@@ -67,7 +67,7 @@ class MotionBank(NamedTuple):
     def velocity(self) -> Coordinates:
         return blend(self.motion.velocity, self.errors, self.stream_error.mean)
 
-    def predict(self, seconds: Float[ArrayLike, "#tracks"]) -> "MotionBank":
+    def predict(self, seconds: Float[Array, "#tracks"]) -> "MotionBank":
         return self._replace(motion=kalman.predict(self.motion, seconds, 0, VELOCITY_NOISE))
 
     def shift(self, offset: Float[Array, " 2"]) -> "MotionBank":
