@@ -13,6 +13,8 @@ from torch.nn import functional
 
 from experiments.random_checkpoints import randomise
 
+transformers.logging.disable_progress_bar()
+
 SHAPES = {
     "b0": {},
     "b5": {

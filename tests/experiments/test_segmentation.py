@@ -1,5 +1,6 @@
 # ruff: noqa: F811 (a test's argument names the fixture that is imported)
 import dataclasses
+import importlib
 import json
 
 import numpy as np
@@ -48,6 +49,25 @@ def test_the_default_methods_study_has_every_round(lab):
     source, adapted = (lab.online(method, lab.fog)["miou"] for method in ("source", "steady"))
     assert len(rounds.rows) == 10
     assert rounds.rows[0][1] == pytest.approx(adapted - source)
+
+
+@pytest.mark.parametrize(
+    "script", [*(f"table{n}" for n in range(1, 6)), *(f"figure{n}" for n in range(1, 5))]
+)
+def test_every_script_asks_for_real_methods_and_lays_out_their_results(lab, monkeypatch, script):
+    """The frozen model stands in for each method, since compiling them all takes minutes."""
+    (report,) = lab.run("source", {}, [lab.fog])
+
+    def run(self, method, settings, streams, rounds=1, **protocol):
+        make_segmentation_adapter(method, **settings)
+        return [report] * (rounds * len(streams))
+
+    monkeypatch.setattr(labs.Lab, "run", run)
+    result = importlib.import_module(f"experiments.segmentation.{script}").study(lab)
+    assert (result.figure is not None) == script.startswith("figure")
+    for headers, rows in result.tables:
+        assert {len(row) for row in rows} == {len(headers)}
+    assert np.isfinite(result.tables[-1].rows[-1][-1])
 
 
 def test_training_from_scratch_learns(model, tmp_path):
