@@ -56,7 +56,7 @@ def segment(
     )
     spec = state.source.spec
     source.check(label_scheme(spec))
-    run = {
+    run: dict[str, Any] = {
         "versions": {module.__name__: module.__version__ for module in (trust_jax, jax)},
         "input": str(images),
         "model": options.model,

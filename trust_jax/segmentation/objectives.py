@@ -57,4 +57,4 @@ def region_weights(target: Logits, regions: int, key: PRNGKeyArray) -> PerPixel:
     chances = (down.T @ rarity @ across / areas).ravel()
     drawn = jax.random.choice(key, len(chances), chances.shape, p=chances / chances.sum())
     counts = jnp.bincount(drawn, length=len(chances)).reshape(batch, regions, regions)
-    return down @ counts @ across.T
+    return jnp.matmul(down, counts) @ across.T

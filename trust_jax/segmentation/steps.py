@@ -52,7 +52,8 @@ def detailed_step(state: State, image: Pictures) -> tuple[State, Prediction]:
     """Like `step`, with the confidence and the loss."""
     pixels = _checked(image)
     state, logits, loss = _adapt(state, pixels, None)
-    return state, Prediction(*_mask_and_confidence(logits, pixels.shape[:-1]), loss)
+    mask, confidence = _mask_and_confidence(logits, pixels.shape[:-1])
+    return state, Prediction(mask, confidence, loss)
 
 
 def oracle_step(
@@ -72,7 +73,8 @@ def oracle_step(
         )
     truth = Truth(_nearest(labels, state.source.spec.shape), jnp.float32(share))
     state, logits, loss = _adapt(state, pixels, truth)
-    return state, Prediction(*_mask_and_confidence(logits, pixels.shape[:-1]), loss)
+    mask, confidence = _mask_and_confidence(logits, pixels.shape[:-1])
+    return state, Prediction(mask, confidence, loss)
 
 
 def _adapt(state: State, pixels: Array, truth: Truth | None) -> tuple[State, Array, Array]:

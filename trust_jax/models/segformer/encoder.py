@@ -134,7 +134,9 @@ class Encoder(nnx.Module):
     """Each stage's blocks are stacked and scanned, so B5 compiles as fast as B0."""
 
     def __init__(self, weights: Weights, config: SegformerConfig) -> None:
-        self.patch_embeddings, self.block, self.layer_norm = nnx.List(), nnx.List(), nnx.List()
+        self.patch_embeddings: nnx.List[PatchEmbedding] = nnx.List()
+        self.block: nnx.List[Block] = nnx.List()
+        self.layer_norm: nnx.List[LayerNorm] = nnx.List()
         inputs = 3
         for stage, width in enumerate(config.hidden_sizes):
             patch = config.patch_sizes[stage], config.strides[stage]

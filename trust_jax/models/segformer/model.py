@@ -88,6 +88,7 @@ class Head(nnx.Module):
         return jax.nn.relu(normalised * self.batch_norm.scale[...] + self.batch_norm.bias[...])
 
     def classify(self, activations: Features) -> Logits:
+        assert self.classifier.bias is not None
         logits = project(activations, self.classifier.kernel[0, 0]) + self.classifier.bias[...]
         return jnp.moveaxis(logits, -1, -3)
 

@@ -43,7 +43,7 @@ class SparsePrompt(Prompt):
             return jax.nn.softmax(head.classify(activations * kept), -3)
 
         variance = jax.lax.map(dropped_out, jax.random.split(key, _PASSES)).var(0).sum(-3)
-        uncertainty = resize(variance, self.offsets.shape[1:])
+        uncertainty = resize(variance, self.offsets[...].shape[1:])
         flat = uncertainty.reshape(len(uncertainty), -1)
         _, places = jax.lax.top_k(flat, max(round(_PIXEL_SHARE * flat.shape[1]), 1))
         chosen = jnp.put_along_axis(jnp.zeros_like(flat), places, 1, -1, inplace=False)
