@@ -97,5 +97,5 @@ def _tracking(
 
 
 if __name__ == "__main__":
-    flags.DEFINE_integer("trials", 8, "How many settings each tracker tries.", 1)
+    flags.DEFINE_integer("trials", 6, "How many settings each tracker tries.", 1)
     study.run("tracking", measure)
