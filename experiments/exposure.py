@@ -72,7 +72,7 @@ def _open(video: LabelledRecording) -> Video:
 
 def _open_corrected(video: LabelledRecording) -> Video:
     opened = _open(video)
-    return opened._replace(frames=exposure.corrected(opened.frames))
+    return opened._replace(frames=exposure.corrected(opened.frames, **exposure.FOR_DETECTORS))
 
 
 def _count_changed(video: LabelledRecording) -> int:

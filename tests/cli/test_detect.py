@@ -256,21 +256,23 @@ def test_a_trial_can_be_extended_but_not_with_other_input_or_settings(detect):
 
 
 def test_exposure_is_the_default_method_s_and_a_replay_inherits_it(detect, cli):
-    dim = write_video(Path("dim.mp4"), squares(4) // 4)  # Too dark for the detector of squares.
+    fog = write_video(
+        Path("fog.mp4"), squares(4) // 4 + 130
+    )  # Too foggy for the detector of squares.
 
-    def boxes_found(*arguments, source=dim):
+    def boxes_found(*arguments, source=fog):
         detect(*arguments, "--overwrite", inputs=[source])
         found = len(read_lines(OUT)[-1]["detections"])
         assert json.loads((OUT / "run.json").read_text())["exposure"] == bool(found)
         return found
 
-    assert boxes_found() and max(image.max() for _, image in read_video(dim)) < 80
+    assert boxes_found() and all(image.min() > 100 for _, image in read_video(fog))
     assert boxes_found("--method=vanilla", "--exposure")
     assert not boxes_found("--noexposure") and not boxes_found("--method=vanilla")
 
-    assert cli("record", dim, "--out=dim.npz", "--model=squares")[0] == 0
-    assert boxes_found(source="dim.npz")
-    assert "recorded with the exposure" in detect("--noexposure", inputs=["dim.npz"], status=1)
+    assert cli("record", fog, "--out=fog.npz", "--model=squares")[0] == 0
+    assert boxes_found(source="fog.npz")
+    assert "recorded with the exposure" in detect("--noexposure", inputs=["fog.npz"], status=1)
 
 
 def test_offline_fills_in_skipped_frames_and_keeps_the_video_whole(detect):

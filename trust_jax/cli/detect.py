@@ -37,9 +37,7 @@ def define_flags() -> None:
     flags.register_validator(
         "threshold", lambda score: score is None or 0 <= score <= 1, "must be from 0 to 1."
     )
-    flags.DEFINE_bool(
-        "exposure", None, "Undo fog and darkness before detecting. Default: only for trust_plus."
-    )
+    flags.DEFINE_bool("exposure", None, "Undo fog before detecting. Default: only for trust_plus.")
     flags.DEFINE_bool("offline", False, "Also use later frames: steadier boxes and fewer gaps.")
     flags.DEFINE_integer(
         "detect_every", 1, "Run the detector on every K-th frame, and let tracks fill the rest.", 1

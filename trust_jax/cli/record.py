@@ -20,9 +20,7 @@ def define_flags() -> None:
     shared_flags.define_frame_flags()
     flags.DEFINE_string("drift", None, "Add synthetic fog, night, rain, snow, noise or blur.")
     flags.DEFINE_string("drift_profile", "ramp", "How the drift moves: ramp or out_and_back.")
-    flags.DEFINE_bool(
-        "exposure", True, "Undo fog and darkness first, as detect does for the default method."
-    )
+    flags.DEFINE_bool("exposure", True, "Undo fog first, as detect does for the default method.")
     flags.DEFINE_bool("overwrite", False, "Replace recordings that exist.")
     shared_flags.define_host_flags()
 

@@ -34,6 +34,10 @@ _MAX_TINT = 1.4
 _UNTIMED_INTERVAL = 0.1
 
 
+FOR_DETECTORS = {"dark_level": 0.0}
+"""Fog only. Lifting darkness helps segmentation, but it cost DETR accuracy on every night clip."""
+
+
 class ExposureSettings(Settings):
     """Levels run from 0 to 1. docs/exposure.md explains each setting."""
 

@@ -41,7 +41,7 @@ class Edits(NamedTuple):
             length = length or sum(1 for _ in opener().frames)
             frames = drifting(frames, self.drift, length, profile=self.drift_profile)
         if self.exposure:
-            frames = exposure.corrected(frames)
+            frames = exposure.corrected(frames, **exposure.FOR_DETECTORS)
         length = min(filter(None, (length, self.max_frames)), default=None)
         return Video(itertools.islice(frames, self.max_frames), fps, length)
 

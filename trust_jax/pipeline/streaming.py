@@ -64,7 +64,7 @@ def run_detector(
     """
 
     def prepared() -> Iterator[tuple[float, Image, Any]]:
-        light = exposure.init() if correct_exposure else None
+        light = exposure.init(**exposure.FOR_DETECTORS) if correct_exposure else None
         for index, (time, image) in enumerate(frames):
             seen = image
             if light is not None:  # From frame 0, so that a resumed run has the same estimate.
