@@ -99,6 +99,29 @@ def test_no_ghost_follows_an_object_out_of_the_picture(finish):
     assert not (found.scores[20:] > SATURATING.weak).any()
 
 
+@pytest.mark.parametrize("fps", [1, 0.2])
+def test_slow_footage_keeps_its_scores(fps):
+    found = follow([([BOX], [0.45])] * 6, MODERATE, fps)
+    np.testing.assert_allclose(found.scores[:, 0], 0.45, atol=1e-3)
+
+
+def test_many_weak_duplicates_do_not_outvote_a_strong_box():
+    found = follow([([BOX] * 9, [0.55] + [0.1] * 8, np.eye(3)[[0] + [1] * 8])] * 5, MODERATE)
+    assert (found.labels[found.scores >= MODERATE.confident] == 0).all()
+
+
+@causal_and_offline
+def test_tracks_do_not_live_on_in_the_clutter_after_a_cut(finish):
+    found = finish(follow([(CROWD, [0.99] * 6)] * 30 + [(CROWD, [0.02] * 6)] * 10, fps=30))
+    assert found.scores[30:].max() < 0.05
+
+
+@causal_and_offline
+def test_a_score_of_one_fades_too(finish):
+    found = finish(follow([([], [])] * 10 + [([BOX], [1.0])] + [([], [])] * 10))
+    assert found.scores[:6].max() < 0.7 and found.scores[16:].max() < 0.7
+
+
 def test_ids_survive_camera_jolts():
     frames = [(CROWD + right(70 * (t // 4 % 2)), [0.95] * 6) for t in range(20)]
     found = follow(frames)

@@ -56,7 +56,7 @@ def to_coordinates(boxes: Float[Array, "*frames n 4"]) -> Float[Array, "*frames 
 
 
 def from_coordinates(coordinates: Float[Array, "*frames 4 n"]) -> Float[Array, "*frames n 4"]:
-    log_sizes = jnp.clip(coordinates.mT[..., 2:], -3, 14)  # A long prediction may run anywhere.
+    log_sizes = jnp.clip(coordinates.mT[..., 2:], -7, 14)  # A long prediction may run anywhere.
     return from_centres(coordinates.mT[..., :2], jnp.exp(log_sizes))
 
 

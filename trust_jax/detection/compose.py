@@ -66,7 +66,7 @@ def _init(layers: tuple[Layer, ...], spec: DetectorSpec, settings: dict[str, Any
         class_embeddings=jnp.zeros((spec.num_classes, spec.feature_dim)),
         started=jnp.array(False),
     )
-    return _strongly_typed(state)
+    return _typed_like(state, state)
 
 
 @functools.cache
@@ -91,10 +91,10 @@ def chain(
                 state.layers[layer.name], scene, *_own(layer, state.settings)
             )
         started = state.started | frame.observed
-        state = MethodState(
+        following = MethodState(
             state.settings, remembered, scene.clock, scene.health, embeddings, started
         )
-        return _strongly_typed(state), scene.answer()
+        return _typed_like(following, state), scene.answer()
 
     return step
 
@@ -103,6 +103,6 @@ def _own(layer: Layer, settings: Mapping[str, Any]) -> list[Any]:
     return [settings[group.__name__] for group in layer.settings]
 
 
-def _strongly_typed(state: MethodState) -> MethodState:
-    """A leaf that changed between a weak and a strong type would compile the step again."""
-    return jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), state)
+def _typed_like(state: MethodState, like: MethodState) -> MethodState:
+    """A leaf that changed its dtype, or became weakly typed, would break a scan or recompile."""
+    return jax.tree.map(lambda new, old: jax.lax.convert_element_type(new, old.dtype), state, like)

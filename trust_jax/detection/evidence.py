@@ -16,7 +16,7 @@ from trust_jax.detection import boxes
 from trust_jax.detection.compose import Layer
 from trust_jax.detection.scene import Scene
 from trust_jax.detection.slots import SlotSettings
-from trust_jax.filters.arrays import select, to_simplex
+from trust_jax.filters.arrays import TINY, select, to_simplex
 from trust_jax.filters.assignment import UNMATCHED, put
 from trust_jax.filters.running import RunningMean
 from trust_jax.settings import Settings, number
@@ -68,6 +68,11 @@ def logit_spread(moments: Float[Array, "*n 2"]) -> Float[Array, "*n"]:
     return jnp.sqrt(jnp.maximum(moments[..., 1] - moments[..., 0] ** 2, _MIN_SPREAD**2))
 
 
+def fading(missed_for: Float[Array, "*n"], limit: float) -> Float[Array, "*n"]:
+    """Falls from 1 to 0 at `limit` seconds. No doubt on the logit would fade a score of 1."""
+    return jnp.maximum(1 - (missed_for / (limit + TINY)) ** 2, 0)
+
+
 def runner_up(
     belief: Float[Array, "n classes"], latest: Float[Array, "n classes"]
 ) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
@@ -103,7 +108,7 @@ def _absorb(state: Evidence, scene: Scene, settings: EvidenceSettings) -> Eviden
     logits = to_logit(scores)
     kept = old * jnp.exp(-seconds / settings.history_seconds)
     votes = (old * jnp.exp(-seconds / settings.class_seconds))[:, None] * state.votes
-    votes += scores[:, None] * scene.matches.trace.class_probs
+    votes += scores[:, None] ** 2 * scene.matches.trace.class_probs
     return state._replace(
         logit=state.logit.add(logits, jnp.sqrt(scores), kept),
         agreement=state.agreement.add(scene.placement.agreement, seen, kept),
@@ -127,7 +132,8 @@ def _confidence(
     agreement = state.agreement.add(1, 0.5, 1).mean
     doubt = settings.disagreement_doubt * jnp.maximum(FULL_AGREEMENT - agreement, 0)
     doubt += jnp.where(idle > 0, settings.miss_doubt + settings.idle_doubt * idle, 0)
-    return jax.nn.sigmoid(logit - logit_spread(state.moments.mean) * doubt)
+    score = jax.nn.sigmoid(logit - logit_spread(state.moments.mean) * doubt)
+    return score * fading(idle, settings.coast_seconds)
 
 
 def _step(
@@ -156,12 +162,7 @@ def _step(
             track_ids=put(found.track_ids, queries, ids),
         )
     )
-    coasts = (
-        ~seen
-        & ~state.hidden
-        & (idle <= settings.coast_seconds)
-        & ~scene.clock.is_stale(slots.track_seconds)
-    )
+    coasts = ~seen & ~state.hidden & ~scene.clock.is_stale(slots.track_seconds)
     rows = scene.coasting(coasts * scores, probs, ids)
     # A track that has a box does not need its own row, which can hold its second-best class.
     alternative = rows._replace(

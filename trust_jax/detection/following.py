@@ -99,6 +99,7 @@ def _has_left(state: Following, box: boxes.Boxes, image_size: Array) -> Bool[Arr
 
 class _Association(NamedTuple):
     matched: Int[Array, " tracks"]
+    ended: Bool[Array, " tracks"]
     jolt: Float[Array, " 2"]
     scene_break: camera.Break
 
@@ -120,7 +121,9 @@ def _find_tracks(
     continued = take(found.strength, matched) > strength / 3
     known = take(strength, invert(matched, len(found.strength))) > found.strength / 3
     scene_break = camera.scene_break(expected, continued, found.confident, known)
-    return _Association(jnp.where(scene_break.certain, UNMATCHED, matched), jolt, scene_break)
+    on_clutter = expected & ~continued & (matched != UNMATCHED)
+    ended = scene_break.certain | (scene_break.suspected & on_clutter)
+    return _Association(jnp.where(ended, UNMATCHED, matched), ended, jolt, scene_break)
 
 
 def _learn(
@@ -147,12 +150,14 @@ def _step(
         (scores > 0) & (scores >= scene.settings.confident_score),
         to_sphere(scene.of_candidates(scene.frame.features)),
     )
-    # Weak tracks are given up sooner.
-    slots = state.slots.without_expired(slot_settings.track_seconds * (0.3 + 0.7 * strength), scene)
+    # Once missed, weak tracks are given up sooner.
+    patience = jnp.where(state.slots.idle > 0, 0.3 + 0.7 * strength, 1)
+    slots = state.slots.without_expired(patience * slot_settings.track_seconds, scene)
     state = state._replace(slots=slots, bank=state.bank.predict(slots.live * scene.clock.interval))
-    matched, jolt, scene_break = _find_tracks(settings, state, found, scene)
-    new_shot = scene_break.suspected | (slots.next_id == 0)
-    slots = slots.without(scene_break.certain)
+    matched, ended, jolt, scene_break = _find_tracks(settings, state, found, scene)
+    outlived = scene.clock.interval > slot_settings.track_seconds
+    new_shot = scene_break.suspected | outlived | (slots.next_id == 0)
+    slots = slots.without(ended)
     slots, scene = slots.admit(scene, matched, _may_start(slots, found, matched))
     assert scene.matches is not None
 

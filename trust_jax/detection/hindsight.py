@@ -7,7 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from trust_jax.detection import boxes
-from trust_jax.detection.evidence import FULL_AGREEMENT, logit_moments, logit_spread, to_logit
+from trust_jax.detection.evidence import (
+    FULL_AGREEMENT,
+    fading,
+    logit_moments,
+    logit_spread,
+    to_logit,
+)
 from trust_jax.filters.arrays import TINY, to_simplex
 from trust_jax.filters.motion_bank import measurement_noise
 from trust_jax.filters.motion_smoother import smooth_motion
@@ -19,6 +25,7 @@ PerTrack = Float[Array, "frames tracks"]
 _LOGIT_SECONDS, _AGREEMENT_SECONDS, _CLASS_SECONDS = 0.5, 0.35, 2.0
 _RISE_WEIGHT = 0.15
 _REACH_SECONDS = 0.6  # How far a track extends beyond its first and last boxes.
+_MAX_REACH_SECONDS = 1.2
 
 # Doubts, in units of the spread of the logits.
 _DISAGREEMENT_DOUBT = 3.0
@@ -72,9 +79,12 @@ def reconsider(tracks: Sightings, frames: Trace, spread: Float[Array, ""]) -> Si
     in_its_shot = (shot <= jnp.max(seen * shot, axis=0)) & (
         shot >= jnp.min(jnp.where(seen, shot, jnp.inf), axis=0)
     )
-    filled = in_its_shot & (inside > 0) & (~one_sided | (gap <= _REACH_SECONDS + 1e-3))
+    # `gap` leaves out skipped frames, but nothing is extrapolated far into those either.
+    elapsed = jnp.minimum(*_missed_for(seen, jnp.ones_like(frames.observed), times))
+    filled = in_its_shot & (inside > 0) & (~one_sided | (elapsed <= _MAX_REACH_SECONDS))
     scores = jnp.where(seen | filled, jax.nn.sigmoid(logit - spread * doubt), 0)
-    votes = two_sided_sum(tracks.scores[..., None] * tracks.class_probs, times, _CLASS_SECONDS)
+    scores *= jnp.where(one_sided, fading(gap, _REACH_SECONDS), 1)
+    votes = two_sided_sum(tracks.scores[..., None] ** 2 * tracks.class_probs, times, _CLASS_SECONDS)
     shown = jnp.where((inside > 0)[..., None], visible, tracks.boxes)
     return Sightings(shown, scores, to_simplex(votes))
 
