@@ -27,6 +27,7 @@ FULL_AGREEMENT = 0.85
 
 _MIN_SPREAD = 0.75
 _SPREAD_SECONDS = 10.0
+_SAME_OBJECT_IOU = 0.84
 _RISE_WEIGHT, _DIP_WEIGHT = 0.7, 0.1
 _MIN_RUNNER_UP, _MAX_RUNNER_UP = 0.1, 0.29
 
@@ -152,6 +153,11 @@ def _step(
 
     placed = boxes.clip(scene.placement.boxes, scene.frame.image_size)
     placed = select(boxes.area(placed) > 0, placed, scene.matches.trace.boxes)
+    coasts = ~seen & ~state.hidden & ~scene.clock.is_stale(slots.track_seconds)
+    # Two tracks can converge on one object although their boxes passed NMS.
+    rank = scores * (seen | (coasts & (scene.matches.trace.keys != UNMATCHED)))
+    covered = (boxes.iou(placed[:, None], placed) > _SAME_OBJECT_IOU) & (rank[:, None] > rank)
+    scores *= jnp.where(covered.any(axis=0), scene.settings.duplicate_weight, 1)
     second, share = runner_up(probs, scene.matches.trace.class_probs)
     scene = scene._replace(
         detections=found._replace(
@@ -162,7 +168,6 @@ def _step(
             track_ids=put(found.track_ids, queries, ids),
         )
     )
-    coasts = ~seen & ~state.hidden & ~scene.clock.is_stale(slots.track_seconds)
     rows = scene.coasting(coasts * scores, probs, ids)
     # A track that has a box does not need its own row, which can hold its second-best class.
     alternative = rows._replace(
