@@ -4,10 +4,10 @@ Frames move through a window, so memory does not grow with the video. This file 
 the host; `hindsight` has the maths.
 """
 
-import itertools
+import copy
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -41,23 +41,55 @@ def smooth(detections: Detections) -> Detections:
     if detections.trace is None or not len(detections.valid):
         return detections
     frames = smooth_frames(unstack(jax.device_get(detections)))
-    return _stack(list(frames))
+    return stack(list(frames))
+
+
+class Window(NamedTuple):
+    """All that the smoother holds between frames, so a run can stop and carry on from it.
+
+    Attributes:
+        past: The last `LAG` frames that have come out, as they went in.
+        waiting: The frames that have not come out.
+        identities: Which tracks have been joined, and their ids.
+    """
+
+    past: tuple[Detections, ...] = ()
+    waiting: tuple[Detections, ...] = ()
+    identities: Identities = Identities()
+
+    def push(self, frame: Detections) -> tuple["Window", list[Detections]]:
+        """Takes a frame, whose `class_probs` may be None, and returns any that it finishes."""
+        window = self._replace(waiting=(*self.waiting, frame))
+        return window._advance() if len(window.waiting) == BLOCK + LAG else (window, [])
+
+    def flush(self) -> Iterator[Detections]:
+        """Yields the waiting frames, smoothed as the end of the video."""
+        window = self
+        while window.waiting:
+            window, finished = window._advance()
+            yield from finished
+
+    def _advance(self) -> tuple["Window", list[Detections]]:
+        past, waiting, identities = self.past, self.waiting, copy.deepcopy(self.identities)
+        blank = _blank(waiting[0])
+        frames = [*[blank] * (LAG - len(past)), *past, *waiting]
+        frames += [blank] * (BLOCK + 2 * LAG - len(frames))
+        finished = list(unstack(_smooth_block(stack(frames), identities)))[: len(waiting)]
+        return Window(waiting[BLOCK - LAG : BLOCK], waiting[BLOCK:], identities), finished
 
 
 def smooth_frames(frames: Iterable[Detections]) -> Iterator[Detections]:
     """`smooth` for a stream of single frames, which come out in order but late."""
-    frames = iter(frames)
-    past: list[Detections] = []
-    waiting = list(itertools.islice(frames, BLOCK + LAG))
-    identities = Identities()
-    while waiting:
-        blank = _blank(waiting[0])
-        window = [blank] * (LAG - len(past)) + past + waiting
-        window += [blank] * (BLOCK + 2 * LAG - len(window))
-        finished = _smooth_block(_stack(window), identities)
-        yield from itertools.islice(unstack(finished), len(waiting))
-        past = waiting[BLOCK - LAG : BLOCK]
-        waiting = [*waiting[BLOCK:], *itertools.islice(frames, BLOCK)]
+    window = Window()
+    for frame in frames:
+        window, finished = window.push(frame)
+        yield from finished
+    yield from window.flush()
+
+
+def stack(frames: Sequence[Detections]) -> Detections:
+    """Gives frames a leading time axis."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *frames)
 
 
 def unstack(detections: Detections) -> Iterator[Detections]:
@@ -121,15 +153,13 @@ def _rows(tree: Tree, index: Any) -> Tree:
 
 
 def _write(detections: Detections, index: Any, rows: Detections) -> None:
-    jax.tree.map(lambda field, new: operator.setitem(field, index, new), detections, rows)
+    for field, new in zip(detections, rows, strict=True):
+        if field is not None:
+            field[index] = new  # type: ignore[index]
 
 
 def _join(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)
-
-
-def _stack(frames: list[Detections]) -> Detections:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *frames)
 
 
 def _blank(frame: Detections) -> Detections:
