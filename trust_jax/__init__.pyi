@@ -7,6 +7,8 @@ from .detection.smoothing import smooth as smooth
 from .errors import InputError as InputError
 from .models.detector import load_detector as load_detector
 from .models.segmenter import load_segmenter as load_segmenter
+from .pipeline.interchange import from_supervision as from_supervision
+from .pipeline.interchange import to_supervision as to_supervision
 from .pipeline.replay import run as run
 from .pipeline.state import load_state as load_state
 from .pipeline.state import save_state as save_state

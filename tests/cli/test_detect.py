@@ -18,9 +18,9 @@ from tests.pipeline.fakes import (
     write_video,
 )
 from trust_jax import InputError, read_video
+from trust_jax.evaluation.predictions import Predictions
 from trust_jax.pipeline import replay
 from trust_jax.pipeline.drawing import colour_of
-from trust_jax.pipeline.results import read_results
 from trust_jax.pipeline.results_writer import ResultsWriter
 
 OUT = Path("out")
@@ -36,7 +36,18 @@ def detect(cli, detector, video):
     return detect
 
 
-def assert_same_results(folder, other, names=("detections.jsonl", "boxes.npy", "run.json")):
+def assert_same_results(
+    folder,
+    other,
+    names=(
+        "detections.jsonl",
+        "boxes.npy",
+        "run.json",
+        "timeline.npy",
+        "tracks.csv",
+        "summary.json",
+    ),
+):
     for name in names:
         assert Path(folder, name).read_bytes() == Path(other, name).read_bytes(), name
     if Path(other, "annotated.mp4").exists():
@@ -69,7 +80,7 @@ def test_the_threshold_changes_what_is_shown_and_not_what_is_scored(detect):
     shown = read_lines(Path("all"))[0]["detections"]
     assert [(box["label"], box["track_id"]) for box in shown] == [("red", None), ("grün", None)]
     assert not any(line["detections"] for line in read_lines(Path("none")))
-    results = read_results("none")
+    results = Predictions.from_folder("none")
     assert (results.class_names, results.num_frames, len(results.box)) == (SPEC.class_names, 12, 30)
     assert Path("all/boxes.npy").read_bytes() == Path("none/boxes.npy").read_bytes()
 
@@ -80,7 +91,7 @@ def test_replay_equals_streaming(cli, detect, detector, video, every):
     assert detector.times == [index / 10 for index in range(0, 11, every)]
     assert cli("record", video, "--out=r.npz", "--model=squares")[0] == 0
     detect(f"--detect_every={every}", "--threshold=0", "--max_frames=11", inputs=["r.npz"], out="r")
-    streamed, replayed = read_results(OUT), read_results("r")
+    streamed, replayed = Predictions.from_folder(OUT), Predictions.from_folder("r")
     assert streamed.num_frames == replayed.num_frames == 11 and streamed.track_id.max() == 2
     for name in "frame", "box", "score", "label", "track_id":
         np.testing.assert_allclose(getattr(replayed, name), getattr(streamed, name), rtol=1e-5)
@@ -101,7 +112,7 @@ def test_a_recording_keeps_its_own_times(detect, frames):
     np.savez("r.npz", **recording_arrays(frames, time=times))
     detect(inputs=["r.npz"])
     assert [line["time"] for line in read_lines(OUT)] == times.tolist()
-    assert read_results(OUT).num_frames == frames
+    assert Predictions.from_folder(OUT).num_frames == frames
 
 
 def test_another_detectors_file_is_replayed(detect):
@@ -195,7 +206,9 @@ def test_resuming_after_ctrl_c_equals_an_uninterrupted_run(detect, detector, eve
     all_times, detector.times = detector.times, []
     detector.before_frame = raising(KeyboardInterrupt(), at=0.75)
     assert "--resume" in detect(every, status=130)
-    assert read_results(OUT).num_frames == len(list(read_video(OUT / "annotated.mp4"))) == 8
+    assert (
+        Predictions.from_folder(OUT).num_frames == len(list(read_video(OUT / "annotated.mp4"))) == 8
+    )
     detector.before_frame = lambda time: None
     for _ in range(2):  # The second finds nothing left to do.
         detect(every, "--resume")
@@ -207,7 +220,7 @@ def test_resuming_after_kill_9_equals_an_uninterrupted_run(detect, detector, vid
     process = start_cli("detect", video, "--out=out", KILL_AT="0.95")
     process.communicate()
     assert process.returncode == -signal.SIGKILL
-    assert len(read_lines(OUT)) > read_results(OUT).num_frames == 1
+    assert len(read_lines(OUT)) > Predictions.from_folder(OUT).num_frames == 1
     with (OUT / "detections.jsonl").open("a") as file:
         file.write('{"frame": 9, "ti')
     detect("--resume")
@@ -229,7 +242,7 @@ def test_a_replay_resumes_after_a_full_disk(detect, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ResultsWriter, "write", write_until_full)
         assert "No space left" in detect(inputs=["r.npz"], status=1)
-    assert read_results(OUT).num_frames == 2 * replay.chunk_length(SPEC)
+    assert Predictions.from_folder(OUT).num_frames == 2 * replay.chunk_length(SPEC)
     detect("--resume", inputs=["r.npz"])
     assert_same_results(OUT, "whole")
 

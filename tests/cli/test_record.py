@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import tarfile
 from pathlib import Path
@@ -145,7 +146,8 @@ def test_two_hosts_of_two_devices_record_what_one_device_does(record, data_set):
     }
     hosts = [start_cli("record", *flags, f"--process_id={i}", **environment) for i in range(2)]
     try:
-        work = [json.loads(host.communicate(timeout=300)[0].splitlines()[-1]) for host in hosts]
+        printed = [host.communicate(timeout=300)[0] for host in hosts]  # Gloo prints there too.
+    work = [json.loads(re.findall("{.*}", text)[-1]) for text in printed]
     finally:
         for host in hosts:
             host.kill()

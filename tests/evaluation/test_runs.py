@@ -6,6 +6,7 @@ import pytest
 
 from tests.evaluation.scenes import coco_document, scene_labels, stock_pycocotools, write_clips
 from trust_jax.errors import InputError
+from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.runs import Options, evaluate
 from trust_jax.pipeline import options, results
 from trust_jax.pipeline.detect import detect
@@ -34,14 +35,14 @@ def test_map_ignores_the_threshold_and_hota_follows_it(data, tmp_path):
         evaluate(out, data / "clips/clip0/labels.json", Options())
         reports.append(json.loads((out / "metrics.json").read_text()))
     low, high = reports
-    expected = stock_pycocotools((scene_labels(12), results.read_results(out)))
+    expected = stock_pycocotools((scene_labels(12), Predictions.from_folder(out)))
     assert (low["map50"], low["map"]) == (high["map50"], high["map"]) == pytest.approx(expected)
     assert low["hota"] > high["hota"] > 0
 
 
 def test_only_the_frames_that_ran_count_and_no_tracks_score_0(data, tmp_path):
     report = evaluate(run_detect(data, tmp_path, max_frames=5), data / "clips", Options())
-    expected = stock_pycocotools((scene_labels(5), results.read_results(tmp_path)))
+    expected = stock_pycocotools((scene_labels(5), Predictions.from_folder(tmp_path)))
     assert (report["map50"], report["map"]) == pytest.approx(expected)
     assert (report["frames"], report["hota"], list(report["per_video"])) == (5, 0, ["clip0.clear"])
 

@@ -133,7 +133,7 @@ def contents(folder):
 
 if __name__ == "__main__":
     from trust_jax.cli.main import main
-    from trust_jax.pipeline import detect
+    from trust_jax.pipeline import writing
     from trust_jax.pipeline.streaming import DetectorChoice
 
     def die_on_cue(time):
@@ -142,7 +142,7 @@ if __name__ == "__main__":
 
     detector = SquareDetector(die_on_cue)
     DetectorChoice.load = lambda self: detector
-    detect.CHECKPOINT_SECONDS = float("inf")  # Only the first frame's, so later lines are stale.
+    writing.CHECKPOINT_SECONDS = float("inf")  # Only the first frame's, so later lines are stale.
     status = main()
     print(json.dumps({"frames": len(detector.times), "devices": len(detector.devices)}))
     sys.exit(status)

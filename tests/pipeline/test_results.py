@@ -3,8 +3,11 @@ import pytest
 
 from tests.pipeline.fakes import read_lines
 from trust_jax import Detections, InputError
-from trust_jax.pipeline.results import read_results, write_run
+from trust_jax.evaluation.predictions import Predictions
+from trust_jax.pipeline import growing_array
+from trust_jax.pipeline.results import BOX, frame_boxes, write_run
 from trust_jax.pipeline.results_writer import ResultsWriter
+from trust_jax.pipeline.steps import Step
 
 NAMES = ['say "car"\n', "b"]
 
@@ -14,9 +17,9 @@ def write(folder, threshold, frames, committed):
     rows = np.arange(300)
     labels, scores = (rows < 50).astype(int), rng.permutation(300).astype(np.float32) / 300
     detections = Detections(rng.random((300, 4)), scores, labels, None, rows - 1, rows, rows != 7)
-    writer = ResultsWriter(folder, NAMES, threshold)
+    writer = ResultsWriter(folder, NAMES, np.full(2, threshold, np.float32))
     for frame in range(frames):
-        writer.write(frame / 10, detections)
+        writer.write(Step(frame / 10, scores, detections))
     writer.commit()
     writer.close()
     write_run(folder, {"classes": NAMES, "threshold": threshold, "frames": committed})
@@ -26,7 +29,7 @@ def write(folder, threshold, frames, committed):
 @pytest.mark.parametrize("threshold", [0, 0.9])
 def test_the_shown_boxes_and_the_best_hundred_of_each_class_are_kept(tmp_path, threshold):
     given = write(tmp_path, threshold, 1, 1)
-    results = read_results(tmp_path)
+    results = Predictions.from_folder(tmp_path)
     for label in 0, 1:
         ranked = np.sort(given.scores[given.valid & (given.labels == label)])[::-1]
         expected = ranked[:100] if threshold else ranked
@@ -39,7 +42,7 @@ def test_the_shown_boxes_and_the_best_hundred_of_each_class_are_kept(tmp_path, t
 
 def test_frames_after_the_last_checkpoint_are_not_read(tmp_path):
     write(tmp_path, 0.5, 3, 2)
-    assert set(read_results(tmp_path).frame) == {0, 1}
+    assert set(Predictions.from_folder(tmp_path).frame) == {0, 1}
     assert set(np.load(tmp_path / "boxes.npy")["frame"]) == {0, 1, 2}
 
 
@@ -56,4 +59,14 @@ def test_damaged_results_are_refused(tmp_path, name, content, message):
     write(tmp_path, 0.5, 1, 1)
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
-        read_results(tmp_path)
+        Predictions.from_folder(tmp_path)
+
+
+@pytest.mark.parametrize("block", [1, 3, 100])
+def test_frames_are_read_whole_across_blocks(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(growing_array, "_BLOCK", block)
+    boxes = np.zeros(9, BOX)
+    boxes["frame"] = 1, 1, 1, 1, 2, 5, 5, 8, 8
+    np.save(tmp_path / "boxes.npy", boxes)
+    frames = [found["frame"].tolist() for found in frame_boxes(tmp_path, 8)]
+    assert frames == [[], [1] * 4, [2], [], [], [5, 5], [], []]

@@ -1,8 +1,9 @@
 """Usage: trust-jax detect INPUT... --out=DIR [--classes=a,b] [FLAGS]
 
 Detects objects, adapts to drift and tracks them. INPUT is a video, a folder of frames, an image, a
-recording (.npz), a MOTChallenge det.txt or a COCO results file. DIR gets detections.jsonl,
-annotated.mp4 and run.json; several inputs get a folder each inside it.
+recording (.npz), a MOTChallenge det.txt, a COCO results file, or a camera, pipe or URL, which
+Ctrl-C ends. DIR gets detections.jsonl, annotated.mp4, run.json and a summary; several inputs get a
+folder each inside it.
 """
 
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 from absl import flags
 
 from trust_jax.cli import shared_flags
+from trust_jax.data.streams import Stream
 from trust_jax.pipeline.settings_file import read_settings
 
 FLAGS = flags.FLAGS
@@ -36,6 +38,11 @@ def define_flags() -> None:
     )
     flags.register_validator(
         "threshold", lambda score: score is None or 0 <= score <= 1, "must be from 0 to 1."
+    )
+    flags.DEFINE_list(
+        "class_thresholds",
+        [],
+        "Other thresholds for some classes, as in car:0.5,traffic light:0.2.",
     )
     flags.DEFINE_bool("exposure", None, "Undo fog before detecting. Default: only for trust_plus.")
     flags.DEFINE_bool("offline", False, "Also use later frames: steadier boxes and fewer gaps.")
@@ -67,18 +74,21 @@ def main(arguments: list[str]) -> None:
     method, settings = read_settings(Path(FLAGS.settings)) if FLAGS.settings else (None, {})
     if FLAGS.scoring:
         settings["scoring"] = FLAGS.scoring
+    class_thresholds, choice = _class_thresholds(), shared_flags.detector_choice()
 
     from trust_jax.pipeline.detect import detect
     from trust_jax.pipeline.options import Options
-    from trust_jax.pipeline.results import DETECTIONS, RUN, VIDEO
+    from trust_jax.pipeline.results import DETECTIONS, PLOT, RUN, TRACKS, VIDEO
+    from trust_jax.pipeline.summary import describe_tracks
     from trust_jax.types import MODERATE, SATURATING
 
     width, _, height = (FLAGS.image_size or "").partition("x")
     options = Options(
-        detector=shared_flags.detector_choice(),
+        detector=choice,
         method=FLAGS.method or method or Options.method,
         settings=settings,
         threshold=FLAGS.threshold,
+        class_thresholds=class_thresholds,
         exposure=FLAGS.exposure,
         offline=FLAGS.offline,
         detect_every=FLAGS.detect_every,
@@ -90,11 +100,29 @@ def main(arguments: list[str]) -> None:
         resume=FLAGS.resume,
         overwrite=FLAGS.overwrite,
     )
-    inputs = [Path(argument) for argument in arguments]
+    inputs = shared_flags.inputs(arguments)
     try:
         done = detect(inputs, Path(FLAGS.out).expanduser(), options)
     except KeyboardInterrupt:
+        if isinstance(inputs[0], Stream):
+            raise
         raise KeyboardInterrupt("Interrupted. The same command with --resume carries on.") from None
     for folder, frames in done.items():
-        written = (name for name in (VIDEO, DETECTIONS, RUN) if (folder / name).exists())
-        print(f"Wrote {frames} frames to {folder}: {', '.join(written)}")
+        names = VIDEO, DETECTIONS, RUN, TRACKS, PLOT
+        written = ", ".join(name for name in names if (folder / name).exists())
+        print(f"Wrote {frames} frames to {folder}: {written}", *describe_tracks(folder), sep="\n")
+
+
+def _class_thresholds() -> dict[str, float]:
+    """The number follows the last colon or equals sign, so a name may hold either."""
+    thresholds = {}
+    for pair in filter(None, FLAGS.class_thresholds):
+        parts = re.fullmatch(r"(.*\S)\s*[:=]\s*(\d+\.?\d*|\.\d+)", pair)
+        if not parts or float(parts[2]) > 1:
+            raise flags.Error(
+                f"--class_thresholds takes pairs such as car:0.5, from 0 to 1, not {pair!r}."
+            )
+        if parts[1] in thresholds:
+            raise flags.Error(f"--class_thresholds names {parts[1]!r} twice.")
+        thresholds[parts[1]] = float(parts[2])
+    return thresholds

@@ -15,7 +15,7 @@ FLAGS = flags.FLAGS
 
 def define_flags() -> None:
     label_flags.define_label_flags()
-    flags.DEFINE_string("video", None, "Which labelled video DIR shows, if its name does not say.")
+    label_flags.define_video_flag()
     flags.DEFINE_string("baseline", None, "Another method's DIR, to report the gain over it.")
     flags.DEFINE_enum(
         "evaluator",
@@ -26,8 +26,7 @@ def define_flags() -> None:
 
 
 def main(arguments: list[str]) -> None:
-    if len(arguments) != 1:
-        raise flags.Error("Give one DIR that `trust-jax detect` wrote. See --help.")
+    folder = label_flags.results_folder(arguments)
     label_flags.require_labels()
     class_map = label_flags.class_map()
 
@@ -36,4 +35,4 @@ def main(arguments: list[str]) -> None:
 
     baseline = Path(FLAGS.baseline).expanduser() if FLAGS.baseline else None
     options = Options(class_map, FLAGS.video, FLAGS.first_frame, baseline, FLAGS.evaluator)
-    print(format_report(evaluate(Path(arguments[0]), Path(FLAGS.labels).expanduser(), options)))
+    print(format_report(evaluate(folder, Path(FLAGS.labels).expanduser(), options)))

@@ -1,5 +1,7 @@
 """Flags of the commands that read labels."""
 
+from pathlib import Path
+
 from absl import flags
 
 FLAGS = flags.FLAGS
@@ -17,6 +19,16 @@ def define_class_map_flag() -> None:
     flags.DEFINE_list(
         "class_map", [], "The labels' names for requested classes, as in person:pedestrian."
     )
+
+
+def define_video_flag() -> None:
+    flags.DEFINE_string("video", None, "Which labelled video DIR shows, if its name does not say.")
+
+
+def results_folder(arguments: list[str]) -> Path:
+    if len(arguments) != 1:
+        raise flags.Error("Give one DIR that `trust-jax detect` wrote. See --help.")
+    return Path(arguments[0])
 
 
 def require_labels() -> None:

@@ -5,18 +5,21 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import platformdirs
 from absl import flags
 from tqdm import tqdm
 
 import trust_jax
+from trust_jax.data.streams import without_secrets
 from trust_jax.errors import InputError, unknown_name
 
 COMMANDS = {
-    "detect": "Detect, adapt and track objects in videos, frames or recordings.",
+    "detect": "Detect, adapt and track objects in videos, cameras, frames or recordings.",
     "record": "Run a detector once and save its outputs for replay.",
     "evaluate": "Score the results of detect against labels.",
+    "export": "Convert the results of detect to COCO, MOT or Scalabel.",
     "tune": "Search a method's settings on labelled recordings.",
     "segment": "Segment pictures or a video while adapting the model to them.",
 }
@@ -28,17 +31,25 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns the exit status. A fault of the input becomes one line."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        _dispatch(arguments)
     except flags.Error as error:
-        return _fail(f"{error}", 2)
+        message, status = f"{error}", 2
     except InputError as error:
-        return _fail(f"{error}", 1)
+        message, status = f"{error}", 1
     except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error}", 1)
+        message = f"{error.filename}: {error.strerror}." if error.filename else f"{error}"
+        status = 1
     except KeyboardInterrupt as error:
-        return _fail(f"{error}" or "Interrupted.", _INTERRUPTED)
-    return 0
+        message, status = f"{error}" or "Interrupted.", _INTERRUPTED
+    else:
+        return 0
+    for argument in arguments:  # A URL in the wrong place is quoted as a name or as a path.
+        if (safe := without_secrets(argument)) != argument:
+            message = message.replace(argument, safe).replace(str(Path(argument)), safe)
+    print("trust-jax:", *message.splitlines(), file=sys.stderr)
+    return status
 
 
 def _dispatch(argv: list[str]) -> None:
@@ -85,8 +96,3 @@ def _describe(flag: flags.Flag) -> str:
     name = f"--[no]{flag.name}" if flag.boolean and flag.default is not False else f"--{flag.name}"
     default = "" if flag.boolean or not flag.default else f" Default: {flag.default_as_str}."
     return flags.text_wrap(f"{flag.help}{default}", 100, " " * 20, f"  {name:17} ")
-
-
-def _fail(message: str, status: int) -> int:
-    print("trust-jax:", *message.splitlines(), file=sys.stderr)
-    return status

@@ -1,8 +1,9 @@
 """Usage: trust-jax record INPUT... --out=FILE.npz --classes=a,b [FLAGS]
 
 Runs a detector once and saves its outputs, so that `detect` can replay any method without it.
-INPUT is a video, a folder of frames or an image. Several of those, a folder of them or a SHIFT
-folder go to a folder --out, one recording each, on every device. Run it again to carry on.
+INPUT is a video, a folder of frames, an image, or a camera or stream, which Ctrl-C ends. Several
+files, a folder of them or a SHIFT folder go to a folder --out, one recording each, on every device.
+Run it again to carry on.
 """
 
 from pathlib import Path
@@ -27,14 +28,15 @@ def define_flags() -> None:
 
 def main(arguments: list[str]) -> None:
     shared_flags.require_paths(arguments)
+    choice = shared_flags.detector_choice()
     shared_flags.join_hosts()
 
     from trust_jax.pipeline.record_inputs import Edits, record_inputs
 
     paths = record_inputs(
-        [Path(argument) for argument in arguments],
+        shared_flags.inputs(arguments),
         Path(FLAGS.out).expanduser(),
-        shared_flags.detector_choice(),
+        choice,
         Edits(FLAGS.fps, FLAGS.max_frames, FLAGS.drift, FLAGS.drift_profile, FLAGS.exposure),
         FLAGS.overwrite,
     )

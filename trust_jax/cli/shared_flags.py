@@ -1,10 +1,13 @@
 """Flags that several commands take."""
 
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl import flags
 
+from trust_jax.data.class_names import read_class_names
+from trust_jax.data.streams import Input, parse_input
 from trust_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,11 +19,15 @@ FLAGS = flags.FLAGS
 def define_detector_flags() -> None:
     """Defines the flags that choose a detector."""
     flags.DEFINE_list("classes", None, "What to look for, as in car,traffic light.")
+    flags.DEFINE_string("classes_file", None, "The same from a file: one name a line, or JSON.")
     flags.DEFINE_string(
         "model", None, "A Hugging Face id or a folder. Default: IDEA-Research/grounding-dino-tiny."
     )
     flags.DEFINE_integer(
         "size", None, "The short side that the network sees. Default: the model's own.", 1
+    )
+    flags.DEFINE_integer(
+        "tile_size", None, "Also look at tiles of this side in pixels, to find small objects.", 1
     )
     flags.DEFINE_enum(
         "dtype", "float32", ["float32", "bfloat16"], "The network's number type, for GPU and TPU."
@@ -29,11 +36,16 @@ def define_detector_flags() -> None:
 
 def detector_choice() -> "DetectorChoice":
     """Returns what the flags of `define_detector_flags` ask for."""
+    if FLAGS.classes_file is None:  # A blank is a doubled or trailing comma.
+        classes = None if FLAGS.classes is None else tuple(filter(None, FLAGS.classes))
+    elif FLAGS.classes is None:
+        classes = read_class_names(Path(FLAGS.classes_file).expanduser())
+    else:
+        raise flags.Error("Choose one of --classes and --classes_file.")
+
     from trust_jax.pipeline.streaming import DetectorChoice
 
-    # A blank is a doubled or trailing comma.
-    classes = None if FLAGS.classes is None else tuple(filter(None, FLAGS.classes))
-    return DetectorChoice(FLAGS.model, classes, FLAGS.size, FLAGS.dtype)
+    return DetectorChoice(FLAGS.model, classes, FLAGS.size, FLAGS.dtype, FLAGS.tile_size)
 
 
 def define_frame_flags() -> None:
@@ -45,6 +57,12 @@ def define_frame_flags() -> None:
     flags.register_validator(
         "fps", lambda fps: fps is None or 0 < fps < math.inf, "must be a positive number."
     )
+    flags.DEFINE_bool("every_frame", False, "Make a live stream wait, so that no frame is dropped.")
+
+
+def inputs(arguments: list[str]) -> list[Input]:
+    """Returns the files and streams that a command with `define_frame_flags` was given."""
+    return [parse_input(argument, FLAGS.every_frame) for argument in arguments]
 
 
 def define_host_flags() -> None:

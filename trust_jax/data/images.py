@@ -16,6 +16,7 @@ IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
 MAX_PIXELS = 80_000_000
+MAX_SIDE = 16_384
 
 
 def read_image(source: Path | IO[bytes]) -> Image:
@@ -51,6 +52,9 @@ def list_files(folder: Path, suffixes: frozenset[str]) -> list[Path]:
 
 
 def check_frame_size(source: object, width: int, height: int) -> None:
-    """Refuses a frame past `MAX_PIXELS`, before it is decoded."""
-    if width * height > MAX_PIXELS:
-        raise InputError(f"{source} is {width}x{height}; the limit is {MAX_PIXELS:,} pixels.")
+    """Refuses a frame past the limits, before it is decoded."""
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise InputError(
+            f"{source} is {width}x{height}; the limit is {MAX_PIXELS:,} pixels, "
+            f"and {MAX_SIDE:,} a side."
+        )

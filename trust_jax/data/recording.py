@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from trust_jax.data import npz
 from trust_jax.data import recording_format as layout
+from trust_jax.data.class_names import abridged
 from trust_jax.data.storage import check_version
 from trust_jax.errors import InputError
 from trust_jax.types import MODERATE, SATURATING, DetectorSpec, FrameOutputs, ScoreScale
@@ -35,6 +36,7 @@ class Origin(NamedTuple):
         dtype: The network's number type.
         edits: What was done to the frames, such as "drift=fog max_frames=50"; empty for nothing.
         exposure: Whether the exposure stage ran.
+        tile_size: The side of the tiles that the detector also saw; 0 for none.
     """
 
     detector: str = ""
@@ -42,6 +44,7 @@ class Origin(NamedTuple):
     dtype: str = "float32"
     edits: str = ""
     exposure: bool = False
+    tile_size: int = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -165,7 +168,7 @@ def load_recording(
     loaded = _build(arrays, score_scale, str(path))
     if classes is not None and set(classes) != set(names := loaded.spec.class_names):
         raise InputError(
-            f"{path} was recorded for the classes {','.join(names)}, and cannot give others."
+            f"{path} was recorded for the classes {abridged(names)}, and cannot give others."
         )
     return loaded
 

@@ -5,18 +5,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from trust_jax.data.class_names import MAX_CLASSES, MAX_NAME_LENGTH
 from trust_jax.data.npz import AnyArray
 from trust_jax.errors import InputError
 
 VERSION = 1
 
-LIMITS = {"frames": 20_000_000, "queries": 100_000, "classes": 50_000, "dim": 16_384}
+LIMITS = {"frames": 20_000_000, "queries": 100_000, "classes": MAX_CLASSES, "dim": 16_384}
 MAX_FRAME_VALUES = 2**26
 """The most numbers that one frame may hold."""
-MAX_TEXT_LENGTH = 4096
 
 _REQUIRED = ("boxes", "scores", "class_probs", "class_names", "image_size", "fps")
 _TEXT = ("class_names", "detector", "dtype", "edits")
+_SINGLE = ("fps", "detector", "size", "dtype", "edits", "exposure", "tile_size")
 # Each array's accepted shapes. An axis is a fixed length, or a name that arrays must agree on.
 _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "boxes": [("frames", "queries", 4)],
@@ -29,7 +30,7 @@ _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "time": [("frames",)],
     "observed": [("frames",)],
     "score_scale": [(4,)],
-    **{name: [(), (1,)] for name in ("fps", "detector", "size", "dtype", "edits", "exposure")},
+    **{name: [(), (1,)] for name in _SINGLE},
 }
 
 
@@ -42,6 +43,11 @@ def check_layout(arrays: Mapping[str, AnyArray], source: str) -> None:
         if name in arrays:
             _check_type(name, arrays[name].dtype, source)
             sizes |= _match_shape(name, arrays[name].shape, shapes, sizes, source)
+    check_sizes(sizes, source)
+
+
+def check_sizes(sizes: Mapping[str, int], source: str) -> None:
+    """Refuses lengths of the axes named in `LIMITS` that no recording may have."""
     for axis, size in sizes.items():
         if size > LIMITS[axis]:
             raise InputError(f"{source} has {size:,} {axis}; the limit is {LIMITS[axis]:,}.")
@@ -72,8 +78,8 @@ def _check_type(name: str, dtype: np.dtype, source: str) -> None:
     kinds, wanted = ("US", "text") if name in _TEXT else ("fiub", "numbers")
     if dtype.kind not in kinds:
         raise InputError(f"{source}: {name} must hold {wanted}, not {dtype}.")
-    if dtype.itemsize > 4 * MAX_TEXT_LENGTH:
-        raise InputError(f"{source}: {name} has text over {MAX_TEXT_LENGTH} characters long.")
+    if dtype.itemsize > 4 * MAX_NAME_LENGTH:
+        raise InputError(f"{source}: {name} has text over {MAX_NAME_LENGTH} characters long.")
 
 
 def _match_shape(

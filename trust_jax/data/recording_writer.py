@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from trust_jax.data.recording import ROW_FIELDS, Origin
-from trust_jax.data.recording_format import VERSION
+from trust_jax.data.recording_format import VERSION, check_sizes
 from trust_jax.data.storage import atomic_write
 from trust_jax.data.video import DEFAULT_FPS
 from trust_jax.errors import InputError
@@ -28,19 +28,21 @@ def write_recording(
 
     Nothing is compressed: features hardly shrink, and inflating them would dominate a replay.
     """
+    sizes = {"queries": spec.num_queries, "classes": spec.num_classes, "dim": spec.feature_dim}
+    check_sizes(sizes, "The detector")  # Or hours of work would give a file that cannot be read.
     with contextlib.ExitStack() as stack:
         # An archive takes one array after another, so each waits in a nameless file of its own.
         spools = {
             name: stack.enter_context(tempfile.TemporaryFile(dir=path.parent)) for name in _DTYPES
         }
-        first, times, observed, sizes = None, [], [], []
+        first, times, observed, image_sizes = None, [], [], []
         for time, outputs in frames:
             first = first or outputs
             for name, spool in spools.items():
                 spool.write(np.asarray(getattr(outputs, name)).astype(_DTYPES[name]).tobytes())
             times.append(time)
             observed.append(bool(outputs.observed))
-            sizes.append(tuple(int(side) for side in np.asarray(outputs.image_size)))
+            image_sizes.append(tuple(int(side) for side in np.asarray(outputs.image_size)))
         if first is None:
             raise InputError(f"There are no frames to record in {path}.")
 
@@ -50,7 +52,7 @@ def write_recording(
             "class_names": spec.class_names,
             "class_embeddings": first.class_embeddings,
             "score_scale": dataclasses.astuple(spec.score_scale),
-            "image_size": sizes[0] if len(set(sizes)) == 1 else sizes,
+            "image_size": image_sizes[0] if len(set(image_sizes)) == 1 else image_sizes,
             "fps": round((len(times) - 1) / duration, 6) if duration > 0 else DEFAULT_FPS,
             "time": times,
             "observed": observed,

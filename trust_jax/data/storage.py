@@ -6,7 +6,7 @@ import os
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 from trust_jax.errors import InputError
@@ -61,6 +61,18 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def partial_files(folder: Path) -> list[Path]:
+    """Returns what `atomic_write` left in `folder` when its process was killed."""
+    return list(folder.glob(f".{'[0-9a-f]' * 32}.partial"))
+
+
+def path_inside(folder: Path, name: str) -> Path:
+    """A name may come from a label file or an archive, so it must not lead out of `folder`."""
+    if PurePath(name).anchor or ".." in PurePath(name).parts:
+        raise InputError(f"The video name {name!r} cannot be used as a file name in {folder}.")
+    return folder / name
 
 
 def sync(file: IO[bytes]) -> None:

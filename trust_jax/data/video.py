@@ -1,18 +1,18 @@
-"""Frames from a video, a folder of pictures or one picture."""
+"""Frames from a video, a camera, a folder of pictures or one picture."""
 
 import itertools
-import logging
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from time import monotonic
 from typing import IO, NamedTuple
 
 import av
-import numpy as np
-from av.container import InputContainer
 
+from trust_jax.data import decoding
 from trust_jax.data.images import IMAGE_SUFFIXES, check_frame_size, list_files, read_image
+from trust_jax.data.streams import Stream, in_real_time, newest, parse_input, timed_by_arrival
 from trust_jax.errors import InputError
 from trust_jax.types import Image
 
@@ -25,11 +25,8 @@ VIDEO_SUFFIXES = frozenset(
 """What counts as a video inside a folder. A file given by name may have any suffix."""
 
 _TEXT_CODECS = ("ansi", "bintext", "idf", "xbin")  # FFmpeg would play a text file as a video.
-_END_TOLERANCE = 0.5  # Seconds by which a whole video may fall short of its declared length.
 
-logger = logging.getLogger(__name__)
-
-Source = str | os.PathLike | IO[bytes]
+Source = str | os.PathLike | Stream | IO[bytes]
 
 
 class Video(NamedTuple):
@@ -46,16 +43,23 @@ class Video(NamedTuple):
     num_frames: int | None
 
 
-def read_video(source: Source, *, fps: float | None = None) -> Iterator[tuple[float, Image]]:
+def read_video(
+    source: Source, *, fps: float | None = None, every_frame: bool = False
+) -> Iterator[tuple[float, Image]]:
     """Yields the time in seconds and the upright RGB picture of each frame.
 
-    A damaged video gives the frames that can be decoded, and logs where the damage is.
+    A damaged video gives the frames that can be decoded, and logs where the damage is. A camera,
+    or a pipe or URL that declares no length, is live: each frame yielded is the newest there is.
 
     Args:
-        source: The path of a video, a folder of frames or an image; or an open video file.
+        source: The path of a video, a folder of frames or an image; an open video file; or a
+            URL, a pipe, a camera such as /dev/video0 or avfoundation:0, or "-" for standard input.
         fps: Spaces the frames evenly at this rate. By default a video keeps its own timestamps,
             and pictures come at `DEFAULT_FPS`.
+        every_frame: Makes a live source wait, so that no frame is dropped.
     """
+    if isinstance(source, str | os.PathLike):
+        source = parse_input(source, every_frame)
     return open_video(source, fps=fps).frames
 
 
@@ -64,10 +68,11 @@ def open_video(source: Source, *, fps: float | None = None) -> Video:
     if fps is not None and not 0 < fps < math.inf:
         raise InputError(f"fps must be positive, not {fps}.")
     if isinstance(source, str | os.PathLike):
-        name = str(source)
-        video = _open_path(Path(source), fps)
+        source = parse_input(source)
+    name = str(source if isinstance(source, Path | Stream) else getattr(source, "name", "The file"))
+    if isinstance(source, Path):
+        video = _open_path(source, fps)
     else:
-        name = str(getattr(source, "name", "The file"))
         video = _open_container(source, name, fps)
     first = next(video.frames, None)
     if first is None:
@@ -82,7 +87,7 @@ def _open_path(path: Path, fps: float | None) -> Video:
             raise InputError(f"{path} holds no frames ({' '.join(sorted(IMAGE_SUFFIXES))}).")
     elif not path.exists():
         raise InputError(f"{path} does not exist.")
-    elif path.is_file() and path.stat().st_size == 0:
+    elif path.stat().st_size == 0:
         raise InputError(f"{path} is empty.")
     elif path.suffix.lower() in IMAGE_SUFFIXES:
         files = [path]
@@ -92,22 +97,16 @@ def _open_path(path: Path, fps: float | None) -> Video:
     return Video(((i / rate, read_image(file)) for i, file in enumerate(files)), rate, len(files))
 
 
-def _open_container(file: str | IO[bytes], name: str, fps: float | None) -> Video:
+def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | None) -> Video:
+    started = monotonic()
+    arguments = source.av_arguments() if isinstance(source, Stream) else {"file": source}
     try:
-        container = av.open(file, "r", metadata_errors="replace")
-    except av.FFmpegError as error:
-        raise InputError(f"{name} cannot be read as a video: {error.strerror}.") from error
-    streams = [
-        stream
-        for stream in container.streams.video
-        if stream.codec_context
-        and stream.codec_context.name not in _TEXT_CODECS
-        and not stream.disposition & av.stream.Disposition.attached_pic
-    ]
-    if not streams:
-        raise InputError(f"{name} holds no video.")
-    stream = streams[0]
-    check_frame_size(name, stream.width, stream.height)
+        container = av.open(mode="r", metadata_errors="replace", **arguments)
+    except (av.FFmpegError, ValueError) as error:
+        # Not chained, because PyAV's error quotes the address with its password.
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"{name} cannot be read as a video: {reason}.") from None
+    stream = _video_stream(container, name)
     # A bare stream has no timestamps to take a mean of, but its header may state the rate.
     mean_rate = None if stream.start_time is None else stream.average_rate
     own_fps = float(mean_rate or stream.guessed_rate or DEFAULT_FPS)
@@ -115,83 +114,26 @@ def _open_container(file: str | IO[bytes], name: str, fps: float | None) -> Vide
         duration = float(stream.duration * stream.time_base)
     else:
         duration = (container.duration or 0) / av.time_base
-    frames = _pictures(_decode(container, stream, name, duration, own_fps), own_fps)
+
+    decoded = decoding.decode(container, stream, name, duration, own_fps)
+    is_live = isinstance(source, Stream) and not source.every_frame and duration <= 0
+    frames: Iterator[tuple[float, av.VideoFrame]]
     if fps is not None:
-        frames = ((index / fps, image) for index, (_, image) in enumerate(frames))
-    return Video(frames, fps or own_fps, stream.frames or round(duration * own_fps) or None)
+        frames = ((index / fps, frame) for index, frame in enumerate(decoded))
+    elif is_live and container.format.flags & av.format.Flags.no_timestamps.value:
+        frames = timed_by_arrival(decoded)  # FFmpeg would make up 25 frames a second.
+    else:
+        frames = decoding.timed(decoded, own_fps)
+    if is_live:
+        frames = newest(in_real_time(frames, started), name)
+    length = stream.frames or round(duration * own_fps)
+    return Video(decoding.pictures(frames, name), fps or own_fps, length if length > 0 else None)
 
 
-def _decode(
-    container: InputContainer, stream: av.VideoStream, name: str, duration: float, fps: float
-) -> Iterator[av.VideoFrame]:
-    """Yields the frames that can be decoded, and reports those that cannot."""
-    count, first_damage, damaged, start, end = 0, None, False, math.inf, -math.inf
-    with container:
-        for frames in _decode_packets(container, stream):
-            damaged = frames is None
-            if damaged and first_damage is None:
-                first_damage = count
-            for frame in frames or ():
-                frame.time_base = stream.time_base
-                if container.format.name == "avi":  # It stores decoding times only.
-                    frame.pts = frame.dts
-                if frame.pts is None or not frame.time_base:
-                    end += 1 / fps
-                else:
-                    shown_for = max(float(frame.duration * frame.time_base), 1 / fps)
-                    start, end = min(start, frame.time), max(end, frame.time + shown_for)
-                count += 1
-                yield frame
-    if count and (damaged or 0 < end - start < duration - _END_TOLERANCE):
-        message = "%s is truncated or damaged: it stopped after %d frames, at %.2f s."
-        logger.warning(message, name, count, max(end - start, 0))
-    elif count and first_damage is not None:
-        message = "%s is damaged from frame %d; frames that cannot be decoded are left out."
-        logger.warning(message, name, first_damage)
-
-
-def _decode_packets(
-    container: InputContainer, stream: av.VideoStream
-) -> Iterator[list[av.VideoFrame] | None]:
-    """Yields each packet's frames, or None for a packet that cannot be read."""
-    packets = (packet for packet in container.demux(stream) if packet.size)
-    frames = None
-    try:
-        following = next(packets, None)
-        while (packet := following) is not None:
-            following = next(packets, None)
-            try:
-                is_cut_short = packet.is_corrupt and following is None
-                frames = None if is_cut_short else stream.decode(packet)
-            except av.FFmpegError:
-                frames = None
-            yield frames
-        if frames is not None:  # After a cut, the frames that the decoder holds lie beyond a gap.
-            yield stream.decode(None)
-    except av.FFmpegError:
-        yield None
-
-
-def _pictures(frames: Iterator[av.VideoFrame], fps: float) -> Iterator[tuple[float, Image]]:
-    """Turns frames upright, and gives them times that start at 0 and always rise."""
-    time, offset, matrix = -1 / fps, None, None
-    reformatter = av.video.reformatter.VideoReformatter()
-    for frame in frames:
-        if frame.pts is not None and offset is not None and frame.time + offset > time:
-            time = frame.time + offset
-        else:  # The first frame, no timestamp, or a clock that jumped back.
-            time += 1 / fps
-            offset = None if frame.pts is None else time - frame.time
-        if matrix is None:
-            side_data = frame.side_data.get("DISPLAYMATRIX")
-            matrix = np.frombuffer(bytes(side_data), np.int32) if side_data else np.eye(3).ravel()
-        image = reformatter.reformat(frame, format="rgb24").to_ndarray()
-        yield time, _upright(image, matrix)
-
-
-def _upright(image: np.ndarray, matrix: np.ndarray) -> Image:
-    """Applies FFmpeg's display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
-    a, b, _, c, d = matrix[:5]
-    if abs(b) > abs(a):
-        image, a, d = image.swapaxes(0, 1), c, b
-    return np.ascontiguousarray(image[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+def _video_stream(container: av.container.InputContainer, name: str) -> av.VideoStream:
+    for stream in container.streams.video:
+        is_cover = stream.disposition & av.stream.Disposition.attached_pic
+        if stream.codec_context and stream.codec_context.name not in _TEXT_CODECS and not is_cover:
+            check_frame_size(name, stream.width, stream.height)
+            return stream
+    raise InputError(f"{name} holds no video.")

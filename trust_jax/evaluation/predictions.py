@@ -1,14 +1,18 @@
 """A method's boxes for one video, as columns, and how they are lined up with its labels."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from trust_jax.data.class_names import abridged
 from trust_jax.data.labels.table import Labels, plain_name
 from trust_jax.errors import InputError, unknown_name
+from trust_jax.pipeline import results
 from trust_jax.types import Detections
 
 
@@ -43,6 +47,16 @@ class Predictions:
         return cls(tuple(class_names), len(valid), rows[0], *(np.asarray(c)[rows] for c in columns))
 
     @classmethod
+    def from_folder(cls, folder: str | os.PathLike) -> Self:
+        """Reads what `detect` wrote: for an interrupted run, up to its last checkpoint."""
+        run = results.read_run(Path(folder))
+        blocks = results.box_blocks(Path(folder), run["frames"])
+        boxes = np.concatenate([np.empty(0, results.BOX), *blocks])
+        columns = {name: np.ascontiguousarray(boxes[name]) for name in boxes.dtype.names or ()}
+        columns["label"] = columns["label"].astype(np.int32)
+        return cls(tuple(run["classes"]), run["frames"], **columns)
+
+    @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         """Joins consecutive stretches of one video."""
         starts = np.cumsum([0, *(part.num_frames for part in parts)])
@@ -63,6 +77,7 @@ class Alignment:
 
     Attributes:
         labels: The labels of the frames that ran.
+        label_of: Each requested class's index into `labels.class_names`, or -1.
         requested: Whether the run looked for each of `labels.class_names`.
     """
 
@@ -80,17 +95,17 @@ class Alignment:
                 f"None of the {num_frames} frames that ran is labelled. If the labels "
                 "number the video's first frame otherwise than 0, pass --first_frame."
             )
-        self._label_of = _match_classes(class_names, labels.class_names, class_map or {})
-        self.requested = np.isin(np.arange(len(labels.class_names)), self._label_of)
+        self.label_of = _match_classes(class_names, labels.class_names, class_map or {})
+        self.requested = np.isin(np.arange(len(labels.class_names)), self.label_of)
         if not self.requested.any():
             raise InputError(
-                f"No requested class ({', '.join(class_names)}) is labelled "
-                f"({', '.join(labels.class_names)}). Pair them with --class_map=REQUESTED:LABELLED."
+                f"No requested class ({abridged(class_names)}) is labelled "
+                f"({abridged(labels.class_names)}). Pair them with --class_map=REQUESTED:LABELLED."
             )
 
     def __call__(self, predictions: Predictions) -> Predictions:
         """Returns the boxes that can be scored, in the labels' classes."""
-        label = self._label_of[predictions.label]
+        label = self.label_of[predictions.label]
         renamed = dataclasses.replace(predictions, class_names=self.labels.class_names, label=label)
         return renamed.select((label >= 0) & np.isin(predictions.frame, self.labels.frames))
 

@@ -40,9 +40,15 @@ class Tracking(NamedTuple):
     per_class: dict[str, tuple[float, float, int]]
 
 
-def count_tracks(alignment: Alignment, predictions: Predictions, threshold: float) -> TrackCounts:
-    """Compares the tracked boxes that score `threshold` or more with the labelled tracks."""
-    shown = (predictions.track_id >= 0) & (predictions.score >= threshold)
+def count_tracks(
+    alignment: Alignment, predictions: Predictions, threshold: float | Float[np.ndarray, " classes"]
+) -> TrackCounts:
+    """Compares the tracked boxes that score `threshold` or more with the labelled tracks.
+
+    The threshold is one number, or one for each of the predictions' classes.
+    """
+    lowest = threshold[predictions.label] if isinstance(threshold, np.ndarray) else threshold
+    shown = (predictions.track_id >= 0) & (predictions.score >= lowest)
     found = alignment(predictions.select(shown))
     counts = {}
     for label in np.flatnonzero(alignment.requested).tolist():

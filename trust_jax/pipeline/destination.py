@@ -1,19 +1,19 @@
-"""Guards a results folder, and keeps the checkpoint that a run resumes from."""
+"""Guards a results folder: what a run may replace there, and what it may resume."""
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 
-from trust_jax.data.storage import check_writable
+from trust_jax.data.class_names import difference
+from trust_jax.data.storage import check_writable, partial_files
 from trust_jax.errors import InputError
 from trust_jax.pipeline import results
-from trust_jax.pipeline.state import load_state, save_state
+from trust_jax.pipeline.checkpoint import Checkpoint, load_checkpoint
 
 # What may differ between a run and the one that resumes it.
 _FREE_KEYS = ("input", "max_frames", "versions")
@@ -31,7 +31,8 @@ class Destination:
         """Refuses a run that would destroy or mix up results. `run` may be only partly known."""
         check_writable(self.folder)
         held = [self.folder / name for name in results.FILES if (self.folder / name).exists()]
-        if any(path.samefile(run["input"]) for path in held):
+        is_file = run["input_fingerprint"] is not None
+        if is_file and any(path.samefile(run["input"]) for path in held):
             raise InputError(f"{run['input']} would be overwritten by its own results.")
         if held and self.resume:
             self._check_same(run)
@@ -48,13 +49,16 @@ class Destination:
         earlier = results.read_run(self.folder)
         return bool(earlier.get("complete")) and earlier.get("max_frames") == run["max_frames"]
 
-    def restore(self, state: Any) -> tuple[int, Any]:
-        """Returns the frame to start from and the state there, given the initial `state`."""
+    def restore(self, state: Any, run: Mapping[str, Any]) -> Checkpoint:
+        """Returns where to start from, given the initial `state`."""
         path = self.folder / results.CHECKPOINT
         if not (self.resume and path.exists()):
-            return 0, state
-        frames, state = load_state(path, like=(np.int32(0), state))
-        return int(frames), state
+            return Checkpoint(0, state)
+        checkpoint = load_checkpoint(path, like=state)
+        self._check_length(checkpoint.next_frame, run)
+        if run["offline"] and checkpoint.backlog is None:  # Version 0.1.0 did not save it.
+            return Checkpoint(0, state)
+        return checkpoint
 
     def lock(self) -> AbstractContextManager:
         """Creates the folder and keeps other runs out of it. The lock ends with the process."""
@@ -64,25 +68,22 @@ class Destination:
         except filelock.Timeout:
             raise InputError(f"Another run is writing to {self.folder}.") from None
 
-    def clear(self) -> None:
-        """Makes the folder ready for frame 0, removing only files that a run would write."""
-        for name in results.FILES:
-            (self.folder / name).unlink(missing_ok=True)
+    def clear(self, names: Iterable[str]) -> None:
+        """Removes those of a run's files, and any that a killed run had half written."""
+        for path in (*(self.folder / name for name in names), *partial_files(self.folder)):
+            path.unlink(missing_ok=True)
 
-    def save(self, frames: int, state: Any) -> None:
-        """Notes that `frames` frames are on disk, and the state after them."""
-        save_state(self.folder / results.CHECKPOINT, (np.int32(frames), state))
+    def _check_length(self, frames: int, run: Mapping[str, Any]) -> None:
+        if run["max_frames"] is not None and run["max_frames"] < frames:
+            raise InputError(f"{self.folder} already has {frames} frames, more than --max_frames.")
 
     def _check_same(self, run: Mapping[str, Any]) -> None:
         earlier = results.read_run(self.folder)
-        if run["max_frames"] is not None and run["max_frames"] < earlier["frames"]:
-            raise InputError(
-                f"{self.folder} already has {earlier['frames']} frames, more than --max_frames."
-            )
+        self._check_length(earlier["frames"], run)
         found = _flatten(earlier)
         for key, value in _flatten(json.loads(json.dumps(run))).items():
             if found.get(key) != value:
-                change = f"{key}={found.get(key)!r}, not {value!r}"
+                change = difference(key, found.get(key), value)
                 raise InputError(
                     f"Cannot resume {self.folder}: it was run with "
                     f"{'another input' if key == 'input_fingerprint' else change}."

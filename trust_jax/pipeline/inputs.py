@@ -8,12 +8,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trust_jax.data.images import IMAGE_SUFFIXES, list_files
+from trust_jax.data.streams import Input, Stream
 from trust_jax.data.video import DEFAULT_FPS
 from trust_jax.errors import InputError
 
 _SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
 logger = logging.getLogger(__name__)
+
+
+def files_among(inputs: Sequence[Input]) -> list[Path]:
+    """Returns the inputs unless they are one stream. Inputs take turns, and streams cannot wait."""
+    for given in inputs:
+        if isinstance(given, Stream) and len(inputs) > 1:
+            raise InputError(f"{given} is a stream, so it must be the only input.")
+    return [given for given in inputs if isinstance(given, Path)]
 
 
 def name_inputs(paths: Sequence[Path]) -> dict[str, Path]:
@@ -30,14 +39,16 @@ def name_inputs(paths: Sequence[Path]) -> dict[str, Path]:
     return {name.as_posix(): path for name, path in zip(names, paths, strict=True)}
 
 
-def note_missing_times(path: Path, fps: float | None) -> None:
+def note_missing_times(path: Input, fps: float | None) -> None:
     """Warns that a folder's frame rate is a guess: motion and lifetimes are in seconds."""
-    if fps is None and path.is_dir():
+    if fps is None and isinstance(path, Path) and path.is_dir():
         logger.warning("%s has no frame rate; assuming %g. Set it with --fps.", path, DEFAULT_FPS)
 
 
-def fingerprint(path: Path) -> str:
+def fingerprint(path: Input) -> str | None:
     """Hashes sizes and samples of the content, so that it is quick and survives a move."""
+    if isinstance(path, Stream):
+        return None
     if not (path.is_file() or path.is_dir()):
         raise InputError(
             f"{path} {'is not a regular file' if path.exists() else 'does not exist'}."

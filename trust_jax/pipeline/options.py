@@ -18,6 +18,7 @@ class Options:
     method: str = DEFAULT_METHOD
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     threshold: float | None = None
+    class_thresholds: Mapping[str, float] = dataclasses.field(default_factory=dict)
     exposure: bool | None = None  # None leaves it to the method.
     offline: bool = False
     detect_every: int = 1

@@ -11,8 +11,12 @@ Item = TypeVar("Item")
 def prefetch(items: Iterable[Item], depth: int = 2) -> Iterator[Item]:
     """Yields `items`, while a thread computes up to `depth` of them ahead.
 
-    An error reaches the consumer in its place, after every item before it.
+    An error reaches the consumer in its place, after every item before it. At a depth of 0
+    there is no thread.
     """
+    if not depth:
+        yield from items
+        return
     boxed = ([item] for item in items)  # So that an empty list can mark the end.
     pool = ThreadPoolExecutor(max_workers=1)
 

@@ -5,15 +5,17 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from pathlib import Path, PurePath
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 import jax
 from jax.experimental import multihost_utils
 
+from trust_jax.data.class_names import difference
 from trust_jax.data.recording import Origin, load_recording
 from trust_jax.data.recording_writer import write_recording
+from trust_jax.data.storage import path_inside
 from trust_jax.data.video import Video
 from trust_jax.errors import InputError
 from trust_jax.pipeline.prefetch import prefetch
@@ -24,23 +26,24 @@ from trust_jax.types import DetectorSpec, FrameOutputs, Image
 if TYPE_CHECKING:
     from trust_jax.models.detector import Detector
 
-Stream = Video | Iterable[tuple[float, Image]]
+Frames = Video | Iterable[tuple[float, Image]]
 
 logger = logging.getLogger(__name__)
 
 
 def record(
     detector: "Detector",
-    frames: Stream,
+    frames: Frames,
     path: Path,
     origin: Origin,
     *,
+    ahead: int = 2,
     device: jax.Device | None = None,
     stop: threading.Event | None = None,
 ) -> None:
     """Records (time, image) pairs to `path`, which appears whole or not at all.
 
-    Setting `stop` from another thread abandons the recording.
+    Threads work `ahead` by that many frames. Setting `stop` from another one abandons the work.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     pictures, total = (
@@ -48,7 +51,8 @@ def record(
     )
 
     def outputs() -> Iterator[tuple[float, FrameOutputs]]:
-        for time, _, detected in prefetch(run_detector(detector, pictures, device=device)):
+        running = run_detector(detector, pictures, ahead=ahead, device=device)
+        for time, _, detected in prefetch(running, ahead):
             if stop and stop.is_set():
                 raise CancelledError
             yield time, detected
@@ -59,7 +63,7 @@ def record(
 
 def record_many(
     detector: "Detector",
-    streams: Mapping[str, Callable[[], Stream]],
+    streams: Mapping[str, Callable[[], Frames]],
     folder: Path,
     origin: Origin,
     *,
@@ -80,7 +84,7 @@ def record_many(
     Returns:
         The recording of every name, whichever host made it.
     """
-    paths = {name: _path(folder, name) for name in streams}
+    paths = {name: path_inside(folder, f"{name}.npz") for name in streams}
     # Shared out before looking at the folder, which the other hosts are already changing.
     share = sorted(streams)[jax.process_index() :: jax.process_count()]
     waiting = [
@@ -115,13 +119,6 @@ def record_many(
     return paths
 
 
-def _path(folder: Path, name: str) -> Path:
-    """Names may come from a label file or an archive, so they must not lead out of `folder`."""
-    if PurePath(name).anchor or ".." in PurePath(name).parts:
-        raise InputError(f"The video name {name!r} cannot be used as a file name in {folder}.")
-    return folder / f"{name}.npz"
-
-
 def _is_finished(path: Path, spec: DetectorSpec, origin: Origin) -> bool:
     if not path.exists():
         return False
@@ -130,7 +127,7 @@ def _is_finished(path: Path, spec: DetectorSpec, origin: Origin) -> bool:
     for key, wanted in (origin._asdict() | {"classes": spec.class_names}).items():
         if found[key] != wanted:
             raise InputError(
-                f"{path} was recorded with {key}={found[key]!r}, not {wanted!r}. "
+                f"{path} was recorded with {difference(key, found[key], wanted)}. "
                 "Choose another folder, or use --overwrite."
             )
     return True

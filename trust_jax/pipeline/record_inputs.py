@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 from trust_jax.data.drift import drifting
 from trust_jax.data.images import IMAGE_SUFFIXES, list_files
+from trust_jax.data.recording import Origin
 from trust_jax.data.shift import find_shift, read_shift
 from trust_jax.data.storage import check_writable
+from trust_jax.data.streams import Input, Stream
 from trust_jax.data.video import VIDEO_SUFFIXES, Video, open_video
 from trust_jax.errors import InputError
 from trust_jax.filters import exposure
-from trust_jax.pipeline.inputs import name_inputs, note_missing_times
+from trust_jax.pipeline.inputs import files_among, name_inputs, note_missing_times
+from trust_jax.pipeline.interruption import until_interrupted
 from trust_jax.pipeline.record import record, record_many
 from trust_jax.pipeline.streaming import DetectorChoice
 
@@ -47,21 +50,28 @@ class Edits(NamedTuple):
 
 
 def record_inputs(
-    inputs: Sequence[Path], out: Path, choice: DetectorChoice, edits: Edits, overwrite: bool
+    inputs: Sequence[Input], out: Path, choice: DetectorChoice, edits: Edits, overwrite: bool
 ) -> list[Path]:
     """Records one video to `out` if that ends in .npz, or else each to `out/NAME[.DRIFT].npz`.
 
     Returns:
         The recordings.
     """
-    videos, files = _find_videos(inputs, edits.fps)
+    paths = files_among(inputs)
     origin = choice.origin()._replace(edits=str(edits), exposure=edits.exposure)
     to_one_file = out.suffix.lower() == ".npz" and not out.is_dir()
     check_writable(out.parent if to_one_file else out)
-    if to_one_file and len(videos) > 1:
-        raise InputError(f"The input holds {len(videos)} videos, so --out must be a folder.")
     if to_one_file and out.exists() and not overwrite:
         raise InputError(f"{out} exists. Use --overwrite to replace it, or another --out.")
+    if isinstance(stream := inputs[0], Stream):
+        if not to_one_file:
+            raise InputError(f"{stream} is a stream, so --out must be a file such as camera.npz.")
+        _record_stream(stream, out, choice, edits, origin)
+        return [out]
+
+    videos, files = _find_videos(paths, edits.fps)
+    if to_one_file and len(videos) > 1:
+        raise InputError(f"The input holds {len(videos)} videos, so --out must be a folder.")
     for opener in videos.values() if files else ():
         edits.apply(opener)  # A bad input is refused before the model loads.
 
@@ -73,10 +83,21 @@ def record_inputs(
         name + suffix: functools.partial(edits.apply, video) for name, video in videos.items()
     }
     if to_one_file:
-        (stream,) = streams.values()
-        record(detector, stream(), out, origin)
+        (opener,) = streams.values()
+        record(detector, opener(), out, origin)
         return [out]
     return list(record_many(detector, streams, out, origin, overwrite=overwrite).values())
+
+
+def _record_stream(
+    stream: Stream, out: Path, choice: DetectorChoice, edits: Edits, origin: Origin
+) -> None:
+    if edits.drift:
+        raise InputError(f"--drift spans a whole video, and {stream} is a stream. Record a file.")
+    video = edits.apply(functools.partial(open_video, stream, fps=edits.fps))
+    detector = choice.load()
+    with until_interrupted(video.frames) as frames:
+        record(detector, video._replace(frames=frames), out, origin, ahead=0)
 
 
 def _find_videos(inputs: Sequence[Path], fps: float | None) -> tuple[dict[str, Opener], list[Path]]:

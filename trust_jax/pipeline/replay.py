@@ -33,7 +33,7 @@ def run(adapter: Adapter, recording: Recording, state: Any = None) -> tuple[Any,
     row = jax.eval_shape(adapter.step, state, skipped_frame(recording.spec))[1]
     result = jax.tree.map(lambda leaf: np.empty((len(recording), *leaf.shape), leaf.dtype), row)
     done = 0
-    for reached, detections in replay(adapter, recording, state):
+    for reached, _, detections in replay(adapter, recording, state):
         state, count = reached, len(detections.valid)
         for field, values in zip(*map(jax.tree.leaves, (result, detections)), strict=True):
             field[done : done + count] = values
@@ -43,13 +43,14 @@ def run(adapter: Adapter, recording: Recording, state: Any = None) -> tuple[Any,
 
 def replay(
     adapter: Adapter, recording: Recording, state: Any, start: int = 0
-) -> Iterator[tuple[Any, Detections]]:
-    """Yields the state after each chunk from frame `start` on, and the chunk's detections."""
+) -> Iterator[tuple[Any, FrameOutputs, Detections]]:
+    """Yields, for each chunk from frame `start` on, the state after it, itself and its answer."""
     length = chunk_length(recording.spec)
     chunks = recording.chunks(length, start, keep_half=True)
-    for frames, count in prefetch((pad_chunk(chunk, length), len(chunk.time)) for chunk in chunks):
-        state, detections = scan_chunk(adapter.step, state, frames, count)
-        yield state, jax.tree.map(itemgetter(slice(count)), jax.device_get(detections))
+    for chunk, padded in prefetch((chunk, pad_chunk(chunk, length)) for chunk in chunks):
+        count = len(chunk.time)
+        state, detections = scan_chunk(adapter.step, state, padded, count)
+        yield state, chunk, jax.tree.map(itemgetter(slice(count)), jax.device_get(detections))
 
 
 @functools.partial(jax.jit, static_argnums=0)

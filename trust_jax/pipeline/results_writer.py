@@ -1,19 +1,20 @@
 """Appends detections to a results folder, and cuts it back to a checkpoint."""
 
-import bisect
+import contextlib
 import itertools
-import os
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import orjson
-from numpy.lib import format as npy
+from jaxtyping import Float
 
 from trust_jax.data.storage import sync
 from trust_jax.errors import InputError
 from trust_jax.pipeline import results
+from trust_jax.pipeline.growing_array import GrowingArray, open_records
+from trust_jax.pipeline.steps import Step
 from trust_jax.types import Detections
 
 WEAK_BOXES_PER_CLASS = 100
@@ -21,28 +22,61 @@ WEAK_BOXES_PER_CLASS = 100
 
 
 class ResultsWriter:
-    """Writes `detections.jsonl` and `boxes.npy`. What `commit` has seen survives a crash."""
+    """Writes the files that grow with each frame. What `commit` has seen survives a crash."""
 
     def __init__(
-        self, folder: Path, class_names: Sequence[str], threshold: float, start: int = 0
+        self,
+        folder: Path,
+        class_names: Sequence[str],
+        thresholds: Float[np.ndarray, " classes"],
+        start: int = 0,
     ) -> None:
         """Keeps the first `start` frames that `folder` already holds, and drops the rest."""
-        self._folder, self._class_names, self._threshold = folder, class_names, threshold
-        self.num_frames, self._num_boxes, line_bytes = start, 0, 0
-        if start:
-            self._num_boxes = bisect.bisect_left(results.open_boxes(folder)["frame"], start)
-            line_bytes = _length_of_lines(folder / results.DETECTIONS, start)
+        self._folder, self._class_names, self._thresholds = folder, class_names, thresholds
+        self.num_frames = start
+        num_boxes = results.count_boxes(folder, start) if start else 0
+        line_bytes = _length_of_lines(folder / results.DETECTIONS, start) if start else 0
+        self._boxes = GrowingArray(folder / results.BOXES, results.BOX, num_boxes)
+        self._timeline = _open_timeline(folder, start)
         self._lines = (folder / results.DETECTIONS).open("ab")
-        self._boxes = (folder / results.BOXES).open("r+b" if start else "wb")
-        _write_header(self._boxes, self._num_boxes)
-        self._boxes.seek(self._num_boxes * results.BOX.itemsize, os.SEEK_CUR)
-        self._boxes.truncate()
         self._lines.truncate(line_bytes)
 
-    def write(self, time: float, detections: Detections) -> np.ndarray:
-        """Adds the next frame, and returns its `BOX` records that reach the threshold."""
-        boxes = _records(self.num_frames, detections, self._threshold)
-        shown = self._shown(boxes)
+    def write(self, step: Step) -> np.ndarray:
+        """Adds the next frame, and returns its `BOX` records that reach their threshold."""
+        detections = step.detections
+        rows, is_shown = _kept_rows(detections, self._thresholds)
+        boxes = np.empty(len(rows), results.BOX)
+        boxes["frame"] = self.num_frames
+        boxes["box"] = detections.boxes[rows]
+        boxes["score"] = detections.scores[rows]
+        boxes["label"] = detections.labels[rows]
+        boxes["track_id"] = detections.track_ids[rows]
+        shown = boxes[is_shown]
+
+        self._lines.write(self._line(step.time, shown))
+        self._lines.flush()  # For whoever follows the file as it grows.
+        self._boxes.append(boxes)
+        self._timeline.append(_moment(step, rows[is_shown]))
+        self.num_frames += 1
+        return shown
+
+    def written(self) -> Iterator[np.ndarray]:
+        """Yields what `write` returned for each frame so far."""
+        self.commit()
+        for boxes in results.frame_boxes(self._folder, self.num_frames):
+            yield boxes[boxes["score"] >= self._thresholds[boxes["label"]]]
+
+    def commit(self) -> None:
+        """Puts everything written so far on disk."""
+        sync(self._lines)
+        self._boxes.commit()
+        self._timeline.commit()
+
+    def close(self) -> None:
+        with contextlib.closing(self._boxes), contextlib.closing(self._timeline):
+            self._lines.close()
+
+    def _line(self, time: float, shown: np.ndarray) -> bytes:
         columns = (
             shown["box"].astype(np.float64).round(2).tolist(),
             shown["score"].astype(np.float64).round(6).tolist(),
@@ -57,63 +91,50 @@ class ResultsWriter:
                 for box, score, label, track in zip(*columns, strict=True)
             ],
         }
-        self._lines.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
-        self._lines.flush()  # For whoever follows the file as it grows.
-        self._boxes.write(boxes.tobytes())
-        self._num_boxes += len(boxes)
-        self.num_frames += 1
-        return shown
-
-    def written(self) -> Iterator[np.ndarray]:
-        """Yields what `write` returned for each frame so far."""
-        self.commit()
-        boxes, first = results.open_boxes(self._folder), 0
-        for frame in range(self.num_frames):
-            stop = bisect.bisect_right(boxes["frame"], frame, first)
-            yield self._shown(boxes[first:stop])
-            first = stop
-
-    def commit(self) -> None:
-        """Puts everything written so far on disk."""
-        sync(self._lines)
-        sync(self._boxes)  # The records first, so that the header never counts missing ones.
-        _write_header(self._boxes, self._num_boxes)
-        self._boxes.seek(0, os.SEEK_END)
-
-    def close(self) -> None:
-        self._boxes.close()
-        self._lines.close()
-
-    def _shown(self, boxes: np.ndarray) -> np.ndarray:
-        return boxes[: np.count_nonzero(boxes["score"] >= self._threshold)]
+        return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
 
 
-def _records(frame: int, detections: Detections, threshold: float) -> np.ndarray:
-    """Returns the boxes that are shown or can count towards mAP, best first."""
+def _kept_rows(
+    detections: Detections, thresholds: Float[np.ndarray, " classes"]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows that are shown or can count towards mAP, best first, and which are shown."""
     scores, labels = np.asarray(detections.scores), np.asarray(detections.labels)
     rows = np.flatnonzero(detections.valid)
     rows = rows[np.argsort(-scores[rows], kind="stable")]
-    if len(rows) > WEAK_BOXES_PER_CLASS:
-        by_class = np.argsort(labels[rows], kind="stable")
-        grouped = labels[rows[by_class]]
-        rank = np.empty_like(rows)
-        rank[by_class] = np.arange(len(rows)) - np.searchsorted(grouped, grouped)
-        rows = rows[(rank < WEAK_BOXES_PER_CLASS) | (scores[rows] >= threshold)]
-    records = np.empty(len(rows), results.BOX)
-    records["frame"] = frame
-    records["box"] = detections.boxes[rows]
-    records["score"] = scores[rows]
-    records["label"] = labels[rows]
-    records["track_id"] = detections.track_ids[rows]
-    return records
+    is_shown = scores[rows] >= thresholds[labels[rows]]
+    if len(rows) <= WEAK_BOXES_PER_CLASS:
+        return rows, is_shown
+    by_class = np.argsort(labels[rows], kind="stable")
+    grouped = labels[rows[by_class]]
+    rank = np.empty_like(rows)
+    rank[by_class] = np.arange(len(rows)) - np.searchsorted(grouped, grouped)
+    kept = (rank < WEAK_BOXES_PER_CLASS) | is_shown
+    return rows[kept], is_shown[kept]
 
 
-def _write_header(file: IO[bytes], count: int) -> None:
-    """NumPy leaves room in a header for the first axis to grow, so it can be rewritten in place."""
-    file.seek(0)
-    header = {"descr": npy.dtype_to_descr(results.BOX), "fortran_order": False, "shape": (count,)}
-    npy.write_array_header_1_0(file, header)
-    sync(file)
+def _moment(step: Step, shown: np.ndarray) -> np.ndarray:
+    """Returns the frame's `MOMENT` record. A coasting track has no score of the detector's."""
+    detected = shown[step.detections.source_query[shown] >= 0]
+    adapted = step.detections.scores[detected]
+    unadapted = step.detector_scores[step.detections.source_query[detected]]
+    means = [
+        sum(scores.tolist()) / len(detected) if len(detected) else math.nan
+        for scores in (adapted, unadapted)
+    ]
+    return np.array([(round(float(step.time), 6), *means)], results.MOMENT)
+
+
+def _open_timeline(folder: Path, start: int) -> GrowingArray:
+    path = folder / results.TIMELINE
+    if not start or (path.exists() and len(open_records(path, results.MOMENT)) >= start):
+        return GrowingArray(path, results.MOMENT, start)
+    # Version 0.1.0 kept no timeline. The times are known, and the detector's scores are not.
+    timeline = GrowingArray(path, results.MOMENT)
+    with (folder / results.DETECTIONS).open("rb") as lines:
+        for line in itertools.islice(lines, start):
+            moment = orjson.loads(line)["time"], math.nan, math.nan
+            timeline.append(np.array([moment], results.MOMENT))
+    return timeline
 
 
 def _length_of_lines(path: Path, count: int) -> int:

@@ -1,22 +1,26 @@
 """Pictures and recordings behind one interface: a stream of a method's answers."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from trust_jax.data.recording import load_recording
+from trust_jax.data.streams import Input, Stream
 from trust_jax.data.video import open_video
 from trust_jax.detection.methods import METHODS
-from trust_jax.detection.smoothing import smooth_frames, unstack
+from trust_jax.detection.smoothing import unstack
 from trust_jax.errors import InputError
 from trust_jax.pipeline.inputs import note_missing_times
+from trust_jax.pipeline.interruption import until_interrupted
 from trust_jax.pipeline.options import Options
 from trust_jax.pipeline.prefetch import prefetch
 from trust_jax.pipeline.replay import replay
+from trust_jax.pipeline.steps import Step
 from trust_jax.pipeline.streaming import run_detector
 from trust_jax.types import Adapter, Detections, DetectorSpec, Image
 
@@ -24,28 +28,13 @@ if TYPE_CHECKING:
     from trust_jax.models.detector import Detector
 
 
-class Step(NamedTuple):
-    """One frame's result, on the host.
-
-    Attributes:
-        time: Seconds, in float64.
-        detections: The method's answer.
-        image: None when replaying.
-        state: The method's state after this frame; None inside a scanned chunk.
-    """
-
-    time: float
-    detections: Detections
-    image: Image | None
-    state: Any
-
-
 class PictureSource:
-    """A video, a folder of frames or an image. The detector loads when `spec` is first read."""
+    """A video, a stream, a folder of frames or an image. Reading `spec` loads the detector."""
 
-    def __init__(self, path: Path, options: Options, detector: Callable[[], "Detector"]) -> None:
-        self._path, self._options, self._detector = path, options, detector
-        _, self.fps, declared = open_video(path, fps=options.fps)
+    def __init__(self, given: Input, options: Options, detector: Callable[[], "Detector"]) -> None:
+        self._input, self._options, self._detector = given, options, detector
+        frames, self.fps, declared = open_video(given, fps=options.fps)
+        self._stream = frames if isinstance(given, Stream) else None
         self.num_frames = min(filter(None, (declared, options.max_frames)), default=None)
         by_default = METHODS[options.method].exposure
         exposure = by_default if options.exposure is None else options.exposure
@@ -57,28 +46,32 @@ class PictureSource:
         return dataclasses.replace(spec, score_scale=self._options.score_scale or spec.score_scale)
 
     def frames(self) -> Iterator[tuple[float, Image]]:
-        """Decodes the input from its start."""
-        video = open_video(self._path, fps=self._options.fps)
-        return itertools.islice(video.frames, self._options.max_frames)
+        """Decodes the input from its start, or a stream from where it is."""
+        frames = self._stream or open_video(self._input, fps=self._options.fps).frames
+        return itertools.islice(frames, self._options.max_frames)
 
-    def steps(self, adapter: Adapter, state: Any, start: int) -> Iterator[Step]:
-        """Yields from frame `start` on. Decoding, the network and the consumer all overlap."""
-        note_missing_times(self._path, self._options.fps)
-        detected = run_detector(
-            self._detector(),
-            self.frames(),
-            every=self._options.detect_every,
-            start=start,
-            correct_exposure=self.origin.exposure,
-        )
+    def steps(self, adapter: Adapter, state: Any, start: int) -> Generator[Step, None, None]:
+        """Yields from frame `start` on. A file's decoding, the network and the caller overlap."""
+        note_missing_times(self._input, self._options.fps)
+        guard = until_interrupted if self._stream else contextlib.nullcontext
+        ahead = 0 if self._stream else 2  # A live frame that is fetched early grows old.
 
-        def adapted(state: Any) -> Iterator[Step]:
-            for time, image, outputs in detected:
+        def adapted(frames: Iterator[tuple[float, Image]], state: Any) -> Iterator[Step]:
+            for time, image, outputs in run_detector(
+                self._detector(),
+                frames,
+                every=self._options.detect_every,
+                start=start,
+                correct_exposure=self.origin.exposure,
+                ahead=ahead,
+            ):
                 state, detections = adapter.step(state, outputs)
-                yield Step(time, detections, image, state)
+                yield Step(time, outputs.scores, _lighter(detections), image, state)  # type: ignore[arg-type]
 
-        for step in prefetch(adapted(state)):
-            yield step._replace(detections=jax.device_get(step.detections))
+        with guard(self.frames()) as frames:
+            for step in prefetch(adapted(frames, state), ahead):
+                scores, detections = jax.device_get((step.detector_scores, step.detections))
+                yield step._replace(detector_scores=scores, detections=detections)
 
 
 class RecordingSource:
@@ -102,22 +95,18 @@ class RecordingSource:
         self.spec, self.fps, self.origin = recording.spec, recording.fps, recording.origin
         self.num_frames = len(self._recording)
 
-    def steps(self, adapter: Adapter, state: Any, start: int) -> Iterator[Step]:
+    def steps(self, adapter: Adapter, state: Any, start: int) -> Generator[Step, None, None]:
         """Yields from frame `start` on, scanning the next chunk while the consumer writes."""
         times = iter(self._recording.times[start:])
-        for reached, chunk in prefetch(replay(adapter, self._recording, state, start)):
-            for count, detections in enumerate(unstack(chunk), start=1):
-                is_last = count == len(chunk.valid)
-                yield Step(next(times), detections, None, reached if is_last else None)
+        for reached, frames, chunk in prefetch(replay(adapter, self._recording, state, start)):
+            for index, detections in enumerate(unstack(_lighter(chunk))):
+                after = reached if index == len(chunk.valid) - 1 else None
+                yield Step(next(times), frames.scores[index], detections, state=after)  # type: ignore[arg-type]
 
 
 Source = PictureSource | RecordingSource
 
 
-def smoothed(steps: Iterator[Step], source: Source) -> Iterator[Step]:
-    """The offline pass. Pictures are decoded again rather than held while their boxes wait."""
-    ahead, behind = itertools.tee(step._replace(image=None) for step in steps)
-    improved = smooth_frames(step.detections for step in ahead)
-    pictures = source.frames() if isinstance(source, PictureSource) else itertools.repeat((0, None))
-    for detections, step, (_, image) in zip(improved, behind, pictures, strict=False):
-        yield step._replace(detections=detections, image=image)
+def _lighter(detections: Detections) -> Detections:
+    """No file holds `class_probs`, and for a large vocabulary they are nearly all of the answer."""
+    return detections._replace(class_probs=None)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,8 +22,7 @@ _VERSION_KEY, _STATIC_KEY = "state_version", "static_values"
 
 def save_state(path: str | os.PathLike, state: Any) -> None:
     """Writes `state` to the `.npz` file `path`, which appears whole or not at all."""
-    static = np.array(_static_values(jax.tree.structure(state)), str)
-    npz.write_npz(Path(path), {_VERSION_KEY: VERSION, _STATIC_KEY: static, **_named_leaves(state)})
+    npz.write_npz(Path(path), state_arrays(state))
 
 
 def load_state(path: str | os.PathLike, like: State) -> State:
@@ -32,7 +32,18 @@ def load_state(path: str | os.PathLike, like: State) -> State:
         path: The file.
         like: A state of the same method, sizes and choices, such as `adapter.init(spec)`.
     """
-    stored = npz.open_npz(Path(path))
+    return state_from(npz.open_npz(Path(path)), like, Path(path))
+
+
+def state_arrays(state: Any) -> dict[str, np.ndarray]:
+    """Returns the arrays of a saved state, by name."""
+    static = np.array(_static_values(jax.tree.structure(state)), str)
+    return {_VERSION_KEY: np.array(VERSION), _STATIC_KEY: static, **_named_leaves(state)}
+
+
+def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -> State:
+    """Undoes `state_arrays`, given the arrays that are stored in `path`."""
+    stored = dict(arrays)
     if _VERSION_KEY not in stored:
         raise InputError(f"{path} is not a saved state.")
     check_version(path, stored.pop(_VERSION_KEY).read().tolist(), VERSION)

@@ -1,12 +1,12 @@
 """Runs a detector over a stream of pictures, preparing the next while it works on one."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
 
 from trust_jax.data.recording import Origin
 from trust_jax.filters import exposure
@@ -26,6 +26,7 @@ class DetectorChoice:
     classes: tuple[str, ...] | None = None
     size: int | None = None
     dtype: str = "float32"
+    tile_size: int | None = None
 
     def origin(self) -> Origin:
         """Returns what a recording or a run notes of this detector."""
@@ -35,12 +36,15 @@ class DetectorChoice:
             name = DEFAULT_MODEL
         if name and Path(name).exists():
             name = str(Path(name).resolve())
-        return Origin(name, self.size or 0, self.dtype)
+        return Origin(name, self.size or 0, self.dtype, tile_size=self.tile_size or 0)
 
     def load(self) -> "Detector":
         from trust_jax.models.detector import load_detector
 
-        return load_detector(self.origin().detector, self.classes, size=self.size, dtype=self.dtype)
+        model = self.origin().detector
+        return load_detector(
+            model, self.classes, size=self.size, dtype=self.dtype, tile_size=self.tile_size
+        )
 
 
 def run_detector(
@@ -50,6 +54,7 @@ def run_detector(
     every: int = 1,
     start: int = 0,
     correct_exposure: bool = False,
+    ahead: int = 2,
     device: jax.Device | None = None,
 ) -> Iterator[tuple[float, Image, FrameOutputs]]:
     """Yields each frame from index `start` on, with the detector's outputs.
@@ -60,21 +65,32 @@ def run_detector(
         every: The detector sees frames 0, `every`, ...; the others come out as not observed.
         start: The frames before this one are passed over.
         correct_exposure: The detector sees corrected pictures; those yielded are the originals.
+        ahead: How many frames a thread decodes and resizes in advance.
         device: Where the network runs; by default, on JAX's default device.
     """
 
     def prepared() -> Iterator[tuple[float, Image, Any]]:
-        light = exposure.init(**exposure.FOR_DETECTORS) if correct_exposure else None
-        for index, (time, image) in enumerate(frames):
-            seen = image
-            if light is not None:  # From frame 0, so that a resumed run has the same estimate.
-                light, corrected = exposure.step(light, image, time)
-                seen = np.asarray(corrected)
+        for index, (time, image, seen) in enumerate(_with_seen(frames, correct_exposure)):
             if index >= start:
                 yield time, image, None if index % every else detector.prepare(seen, time)
 
-    for time, image, inputs in prefetch(prepared()):
+    for time, image, inputs in prefetch(prepared(), ahead):
         if inputs is None:
             yield time, image, skipped_frame(detector.spec, (image.shape[1], image.shape[0]), time)
         else:
             yield time, image, detector.infer(jax.device_put(inputs, device))
+
+
+def _with_seen(
+    frames: Iterable[tuple[float, Image]], correct_exposure: bool
+) -> Iterator[tuple[float, Image, Image]]:
+    """Adds what the detector sees. It runs from frame 0, so a resumed run has the same estimate."""
+    originals: deque[Image] = deque()  # itertools.tee would hold dozens of pictures.
+
+    def noted() -> Iterator[tuple[float, Image]]:
+        for time, image in frames:
+            originals.append(image)
+            yield time, image
+
+    seen = exposure.corrected(noted(), **exposure.FOR_DETECTORS) if correct_exposure else noted()
+    return ((time, originals.popleft(), image) for time, image in seen)

@@ -1,13 +1,15 @@
 """COCO JSON, with the frame, video and track fields that video data sets add."""
 
 import collections
+import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from natsort import natsorted, ns
 
-from trust_jax.data.labels.table import Annotation, Labels, Role
+from trust_jax.data.labels.table import Annotation, Labels, Role, plain_name
 from trust_jax.errors import InputError
 
 
@@ -23,8 +25,9 @@ def read_coco(document: Mapping[str, Any], path: Path) -> dict[str, Labels]:
             raise InputError(
                 f"{path}: two images are frame {frame} of one video. Give each image a video_id."
             )
-        file_name = image.get("file_name")
-        frames[video][frame] = {"file": PurePosixPath(file_name).name} if file_name else {}
+        frames[video][frame] = {"image_id": json.dumps(image["id"])}
+        if file_name := image.get("file_name"):
+            frames[video][frame]["file"] = PurePosixPath(file_name).name
 
     annotations = collections.defaultdict(list)
     for index, entry in enumerate(document["annotations"]):
@@ -37,9 +40,14 @@ def read_coco(document: Mapping[str, Any], path: Path) -> dict[str, Labels]:
             Annotation(place, frame, name, corners(entry), _track(entry), role)
         )
 
-    class_names = list(dict.fromkeys(names.values()))
+    ids: dict[str, Any] = {}
+    for category, name in names.items():
+        ids.setdefault(plain_name(name), category)  # Spellings of one class are merged.
     return {
-        video: Labels.from_annotations(class_names, annotations[video], video_frames)
+        video: dataclasses.replace(
+            Labels.from_annotations(list(names.values()), annotations[video], video_frames),
+            class_ids=tuple(ids.values()),
+        )
         for video, video_frames in frames.items()
     }
 

@@ -39,6 +39,7 @@ def read_scalabel(document: Any, path: Path) -> dict[str, Labels]:
         if frame in frames[video]:
             raise InputError(f"{place} is listed twice.")
         frames[video][frame] = {
+            "name": entry["name"],
             "file": file_name.name,
             **sequence_tags.get(video, {}),
             **_tags(entry.get("attributes") or {}),

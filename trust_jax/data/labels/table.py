@@ -54,13 +54,15 @@ class Labels:
     Attributes:
         class_names: The classes that were labelled. No others can be scored.
         frames: The frames that were labelled, ascending, including those found empty.
-        tags: Text about each of `frames`: "file", "timeofday", "weather", "shift_type" and
-            "shift_length", where the format has them.
+        tags: For each of `frames`, its "number" as first read and, where the format has them,
+            "file", "timeofday", "weather", "shift_type", "shift_length", Scalabel's "name" and
+            COCO's "image_id" in JSON.
         frame: Each box's frame.
         box: x0, y0, x1, y1 in pixels.
         label: Indices into `class_names`.
         track_id: -1 for a box without an identity.
         role: Values of `Role`.
+        class_ids: COCO's id for each of `class_names`; empty for other formats.
     """
 
     class_names: tuple[str, ...]
@@ -71,6 +73,7 @@ class Labels:
     label: Int[np.ndarray, " boxes"]
     track_id: Int[np.ndarray, " boxes"]
     role: Int[np.ndarray, " boxes"]
+    class_ids: tuple[int | str, ...] = ()
 
     @classmethod
     def from_annotations(
@@ -107,6 +110,7 @@ class Labels:
             tags = {key: np.array([frames[n].get(key, "") for n in numbers]) for key in keys}
         corners = np.array(boxes, np.float64).reshape(-1, 4)
         names = tuple(spellings[key] for key in order)
+        tags["number"] = numbers
         return cls(names, numbers, tags, box_frames, corners, labels, track_ids, roles)
 
     @property
@@ -143,8 +147,9 @@ class Labels:
 
     def _take(self, frames: np.ndarray, rows: np.ndarray) -> Self:
         tags = {key: values[frames] for key, values in self.tags.items()}
-        columns = self.frame, self.box, self.label, self.track_id, self.role
-        return type(self)(self.class_names, self.frames[frames], tags, *(c[rows] for c in columns))
+        names = "frame", "box", "label", "track_id", "role"
+        columns = {name: getattr(self, name)[rows] for name in names}
+        return dataclasses.replace(self, frames=self.frames[frames], tags=tags, **columns)
 
 
 def plain_name(name: str) -> str:

@@ -1,0 +1,138 @@
+"""Cameras, pipes and URLs: how they are named, and keeping up with them."""
+
+import dataclasses
+import logging
+import os
+import re
+import threading
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any, TypeVar
+
+Frame = TypeVar("Frame")
+
+_DEVICE_FORMATS = ("avfoundation", "dshow", "lavfi", "v4l2")
+_URL = re.compile(r"([a-z][a-z0-9+.-]*://)(.*)", re.IGNORECASE | re.DOTALL)
+# The host, provided that no later "@" shows it to be part of a password.
+_HOST = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]+|\[[\w:.%]+\])(?::\d+)?)(?:[/?#][^@]*)?")
+_TIMEOUT_SECONDS = 30.0
+_MAX_SPEED = 1.05  # A little over real time, so that a backlog or a fast clock is caught up with.
+_MAX_PAUSE_SECONDS = 1.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """An input that can be read only once. As text, it is safe to show and to store.
+
+    Attributes:
+        address: A URL, FORMAT:DEVICE, the path of a device or a pipe, or "-" for standard input.
+        every_frame: Makes a live source wait for its reader, so that no frame is dropped.
+    """
+
+    address: str = dataclasses.field(repr=False)
+    every_frame: bool = False
+
+    def __str__(self) -> str:
+        return "standard input" if self.address == "-" else without_secrets(self.address)
+
+    def av_arguments(self) -> dict[str, Any]:
+        """Returns what `av.open` needs."""
+        kind, _, device = self.address.partition(":")
+        if self.address == "-":
+            return {"file": "pipe:0"}
+        if _URL.match(self.address):
+            return {"file": self.address, "timeout": _TIMEOUT_SECONDS}
+        if kind in _DEVICE_FORMATS:
+            return {"file": device, "format": kind}
+        return {"file": str(Path(self.address).absolute())}
+
+
+Input = Path | Stream
+
+
+def parse_input(source: str | os.PathLike, every_frame: bool = False) -> Input:
+    """Tells a stream from a file or a folder, which need not exist."""
+    text, path = os.fspath(source), Path(source)
+    is_device = text.startswith(tuple(f"{kind}:" for kind in _DEVICE_FORMATS))
+    is_address = text == "-" or is_device or _URL.match(text)
+    # os.path.exists is false, and no error, for an address too long to be a file's name.
+    if os.path.exists(text):  # noqa: PTH110
+        is_address = path.is_fifo() or path.is_char_device()
+    return Stream(text, every_frame) if is_address else path
+
+
+def without_secrets(address: str) -> str:
+    """Keeps a URL's scheme and host. Cameras put passwords and keys in the path and query too."""
+    if not (url := _URL.match(address)):
+        return address
+    host = _HOST.fullmatch(url[2])
+    return url[1] + (host[1] if host else "...")
+
+
+def timed_by_arrival(frames: Iterator[Frame]) -> Iterator[tuple[float, Frame]]:
+    """Times frames by the clock, from the first, for a format without timestamps."""
+    first = None
+    for frame in frames:
+        now = monotonic()
+        first = first or now
+        yield now - first, frame
+
+
+def in_real_time(
+    frames: Iterator[tuple[float, Frame]], started: float
+) -> Iterator[tuple[float, Frame]]:
+    """Holds back frames that arrive early, as a player does. `started` is `monotonic` time 0."""
+    for time, frame in frames:
+        early = started + time / _MAX_SPEED - monotonic()
+        started -= max(early - _MAX_PAUSE_SECONDS, 0)  # The source's clock jumped ahead.
+        sleep(min(max(early, 0), _MAX_PAUSE_SECONDS))
+        yield time, frame
+
+
+def newest(frames: Iterator[Frame], name: str) -> Generator[Frame, None, None]:
+    """Yields the first of `frames` and then always the newest, while a thread keeps reading."""
+    if (first := next(frames, None)) is None:
+        return
+    changed, unwanted = threading.Condition(), threading.Event()
+    latest: list[Frame] = []
+    dropped, ended, failure = 0, False, None
+
+    def read() -> None:
+        nonlocal dropped, ended, failure
+        try:
+            for frame in frames:
+                if unwanted.is_set():
+                    break
+                with changed:
+                    dropped += len(latest)
+                    latest[:] = [frame]
+                    changed.notify()
+        except Exception as error:
+            failure = error
+        with changed:
+            ended = True
+            changed.notify()
+
+    def take() -> Frame | None:
+        with changed:
+            changed.wait_for(lambda: latest or ended)
+            return latest.pop() if latest else None
+
+    # A daemon, because nothing can interrupt a read from a silent pipe.
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    try:
+        yield first
+        while (frame := take()) is not None:
+            yield frame
+        if failure:
+            raise failure
+    finally:
+        unwanted.set()
+        reader.join(_MAX_PAUSE_SECONDS)
+        if dropped:
+            message = "%s is live: %d frames were dropped to keep up. --every_frame drops none."
+            logger.warning(message, name, dropped)

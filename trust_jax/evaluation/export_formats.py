@@ -1,0 +1,110 @@
+"""COCO results, MOTChallenge and Scalabel, written a frame at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from trust_jax.evaluation.predictions import xywh
+
+# Scalabel's schema calls these optional, but under pydantic 2 its loader insists on them.
+_OTHER_SHAPES = dict.fromkeys(("box3d", "poly2d", "rle", "graph"))
+
+
+class Frame(NamedTuple):
+    """One frame's boxes, with what each format calls the frame and the classes.
+
+    Attributes:
+        video: Its video's name.
+        number: Its place there, from 0.
+        picture: Its file's name.
+        image_id: COCO's.
+        classes: The id and the name of each class.
+        boxes: `BOX` records, whose labels index `classes`.
+    """
+
+    video: str
+    number: int
+    picture: str
+    image_id: Any
+    classes: Sequence[tuple[Any, str]]
+    boxes: np.ndarray
+
+    def rows(self, geometry: np.ndarray) -> Iterator[tuple[list[float], float, int, int]]:
+        """Yields each box's `geometry`, score, label and track as plain numbers."""
+        # Scores keep every digit: rounding would tie them, and ties change mAP.
+        columns = geometry.round(3), *(self.boxes[name] for name in ("score", "label", "track_id"))
+        return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _coco(frames: Iterable[Frame]) -> Iterator[bytes]:
+    return _json_list(
+        {
+            "image_id": frame.image_id,
+            "category_id": frame.classes[label][0],
+            "bbox": box,
+            "score": score,
+            **({"track_id": track} if track >= 0 else {}),
+        }
+        for frame in frames
+        for box, score, label, track in frame.rows(xywh(frame.boxes["box"]))
+    )
+
+
+def _mot(frames: Iterable[Frame]) -> Iterator[bytes]:
+    """Frames, pixels, tracks and classes all count from 1."""
+    for frame in frames:
+        for box, score, label, track in frame.rows(
+            xywh(frame.boxes["box"]) + np.array([1, 1, 0, 0])
+        ):
+            identity = track + 1 if track >= 0 else -1
+            fields = frame.number + 1, identity, *box, score, label + 1, -1, -1
+            yield f"{','.join(map(str, fields))}\n".encode()
+
+
+def _scalabel(frames: Iterable[Frame]) -> Iterator[bytes]:
+    return _json_list(
+        {
+            "name": frame.picture,
+            "videoName": frame.video,
+            "frameIndex": frame.number,
+            "url": None,
+            "labels": list(_scalabel_labels(frame)),
+        }
+        for frame in frames
+    )
+
+
+def _scalabel_labels(frame: Frame) -> Iterator[dict[str, Any]]:
+    corners = frame.boxes["box"].astype(np.float64)
+    corners[:, 2:] -= 1  # Scalabel's far corner is the last pixel inside the box.
+    for row, (box, score, label, track) in enumerate(frame.rows(corners)):
+        yield {
+            "id": str(track) if track >= 0 else f"{frame.number}-{row}",
+            "category": frame.classes[label][1],
+            "score": score,
+            "box2d": dict(zip(("x1", "y1", "x2", "y2"), box, strict=True)),
+            **_OTHER_SHAPES,
+        }
+
+
+def _json_list(entries: Iterable[Any]) -> Iterator[bytes]:
+    yield b"["
+    for index, entry in enumerate(entries):
+        yield (b",\n" if index else b"\n") + orjson.dumps(entry)
+    yield b"\n]\n"
+
+
+class Format(NamedTuple):
+    """How to write a format, and which boxes its usual tools expect."""
+
+    encode: Callable[[Iterable[Frame]], Iterator[bytes]]
+    boxes: str
+
+
+FORMATS = {
+    "coco": Format(_coco, "all"),
+    "mot": Format(_mot, "tracked"),
+    "scalabel": Format(_scalabel, "all"),
+}
