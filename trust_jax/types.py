@@ -10,6 +10,9 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 Image = UInt8[np.ndarray, "height width 3"]
 """An upright RGB picture."""
 
+NOMINAL_INTERVAL = 0.1
+"""Seconds between frames until timestamps say otherwise: the paper's 10 frames a second."""
+
 
 @dataclasses.dataclass(frozen=True)
 class ScoreScale:
@@ -94,6 +97,7 @@ class Trace(NamedTuple):
         image_size: Width and height.
         interval: Seconds since the frame before.
         observed: Whether the detector saw the frame.
+        min_score, duplicate_weight, runner_up_weight: The method's settings of those names.
     """
 
     keys: Int[Array, "*frames tracks"]
@@ -106,6 +110,9 @@ class Trace(NamedTuple):
     image_size: Float[Array, "*frames 2"]
     interval: Float[Array, " *frames"]
     observed: Bool[Array, " *frames"]
+    min_score: Float[Array, " *frames"]
+    duplicate_weight: Float[Array, " *frames"]
+    runner_up_weight: Float[Array, " *frames"]
 
 
 class Detections(NamedTuple):

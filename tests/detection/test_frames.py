@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from tests.detection.synthetic import SPEC, frame_of
-from trust_jax.detection.frames import NOMINAL_INTERVAL, Clock, pad_detections
+from trust_jax.detection.frames import Clock, pad_detections
 from trust_jax.errors import InputError
+from trust_jax.types import NOMINAL_INTERVAL
 
 ROWS = {"boxes": [[1, 2, 3, 4]], "scores": [0.5], "labels": [2], "features": np.ones((1, 16))}
 

@@ -1,10 +1,12 @@
 """trust_plus's promises, and the offline pass, on scenes whose truth is known."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
-from tests.detection.synthetic import all_finite, frame_of, play, street
+from tests.detection.synthetic import SPEC, all_finite, frame_of, play, stack, street
 from trust_jax import MODERATE, SATURATING, InputError, make_adapter, smooth
 from trust_jax.detection import smoothing
 
@@ -136,6 +138,40 @@ def test_weak_clutter_leaves_slots_for_confident_newcomers():
     assert follow(frames, max_tracks=10).track_ids[-1, 20] == 0
 
 
+def test_the_state_grows_as_tracks_times_classes_plus_features():
+    def size(classes, dim):
+        names = tuple(map(str, range(classes)))
+        spec = dataclasses.replace(SPEC, class_names=names, feature_dim=dim)
+        state = jax.eval_shape(lambda: make_adapter(max_tracks=50).init(spec))
+        return sum(leaf.size for leaf in jax.tree.leaves(state))
+
+    assert size(1203, 256) - size(3, 16) == 50 * (1200 + 240)
+
+
+def test_a_scan_gives_the_same_answer_with_64_bit_types_on():
+    frames, adapter = street(8)[0], make_adapter()
+    expected = play(adapter, frames)[1]
+    with jax.enable_x64():
+        _, found = jax.lax.scan(adapter.step, adapter.init(SPEC), stack(frames))
+    np.testing.assert_allclose(found.scores, expected.scores, atol=1e-4)
+    np.testing.assert_array_equal(found.track_ids, expected.track_ids)
+
+
+@causal_and_offline
+def test_tracks_that_converge_show_their_object_once(finish):
+    found = finish(follow([([BOX, BOX + right(2)], [0.95, 0.9])] * 10, nms_iou=1))
+    assert ((found.scores >= SATURATING.weak).sum(axis=1) == 1).all()
+
+
+@causal_and_offline
+@pytest.mark.parametrize(
+    ("settings", "boxes"), [({}, 4), ({"runner_up_weight": 0}, 2), ({"min_score": 0.5}, 1)]
+)
+def test_settings_decide_which_weak_boxes_are_output(finish, settings, boxes):
+    found = finish(follow([(CROWD[:2], [0.9, 0.4], [[0.7, 0.3, 0]] * 2)] * 10, **settings))
+    assert (found.valid.sum(axis=1) == boxes).all()
+
+
 def test_the_paper_s_scoring_is_refused():
     with pytest.raises(InputError, match="objectness"):
         make_adapter("trust_plus", scoring="paper")
@@ -167,6 +203,14 @@ class TestOffline:
         found = smooth(play(make_adapter(), frames)[1])
         np.testing.assert_allclose(found.boxes[found.valid], truth, atol=1)
         np.testing.assert_allclose(found.scores[found.valid], 0.95, atol=0.01)
+
+    def test_extrapolates_only_a_short_way_into_skipped_frames(self):
+        frames = [
+            frame_of([BOX], [0.95], time=t / 10)._replace(observed=np.bool_(t < 10))
+            for t in range(40)
+        ]
+        found = smooth(play(make_adapter(), frames)[1])
+        assert found.valid[:20].any(axis=1).all() and not found.valid[23:].any()
 
     @pytest.mark.parametrize("length", [1, 64, 97, 200])
     def test_keeps_shapes_and_looks_a_bounded_way_ahead(self, length):

@@ -76,6 +76,13 @@ def test_contrast_returns_where_fog_is_thick_whichever_way_it_deepens(axis):
     assert far.std() > 0.7 * near.std()  # One stretch for the whole picture leaves 0.54.
 
 
+def test_for_detectors_the_lift_starts_later_and_grows_with_the_darkness():
+    images = [as_bytes(light * scene()) for light in (0.35, 0.2, 0.1, 0.05)]
+    means = [once(image, **exposure.FOR_DETECTORS).mean() for image in images]
+    assert means[0] == images[0].mean() < once(images[0]).mean()
+    assert images[1].mean() < means[1] < means[2] < means[3]
+
+
 def test_the_tint_of_darkness_is_removed():
     means = once(as_bytes(scene() * [0.3, 0.25, 0.2])).mean((0, 1))
     assert np.ptp(means) < 5

@@ -41,7 +41,7 @@ class MethodState(NamedTuple):
     layers: dict[str, Any]
     clock: Clock
     health: Health
-    class_embeddings: Float[Array, "classes dim"]  # The first observed frame's.
+    class_embeddings: Float[Array, "*kept classes dim"]  # The first observed frame's.
     started: Bool[Array, ""]
 
 
@@ -58,12 +58,14 @@ def init(layers: tuple[Layer, ...], spec: DetectorSpec, values: Mapping[str, Any
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _init(layers: tuple[Layer, ...], spec: DetectorSpec, settings: dict[str, Any]) -> MethodState:
+    # Where no layer reads the embeddings, an empty leading axis keeps only their shape.
+    kept = () if any(layer.needs_features for layer in layers) else (0,)
     state = MethodState(
         settings=settings,
         layers={layer.name: layer.init(spec, *_own(layer, settings)) for layer in layers},
         clock=Clock.start(),
         health=Health._make(jnp.zeros((), jnp.int32) for _ in Health._fields),
-        class_embeddings=jnp.zeros((spec.num_classes, spec.feature_dim)),
+        class_embeddings=jnp.zeros((*kept, spec.num_classes, spec.feature_dim)),
         started=jnp.array(False),
     )
     return _typed_like(state, state)
@@ -77,7 +79,7 @@ def chain(
 
     @jax.jit
     def step(state: MethodState, frame: FrameOutputs) -> tuple[MethodState, Detections]:
-        frame, malformed = mask_malformed(frame, *state.class_embeddings.shape)
+        frame, malformed = mask_malformed(frame, *state.class_embeddings.shape[-2:])
         embeddings = jnp.where(state.started, state.class_embeddings, frame.class_embeddings)
         scene = Scene.of(
             state.settings[SceneSettings.__name__],

@@ -29,7 +29,7 @@ _MIN_SPREAD = 0.75
 _SPREAD_SECONDS = 10.0
 _SAME_OBJECT_IOU = 0.84
 _RISE_WEIGHT, _DIP_WEIGHT = 0.7, 0.1
-_MIN_RUNNER_UP, _MAX_RUNNER_UP = 0.1, 0.29
+_MIN_RUNNER_UP, _MAX_RUNNER_UP = 0.1, 0.24
 
 
 class EvidenceSettings(Settings):
@@ -79,12 +79,18 @@ def runner_up(
 ) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
     """A track's second-best class, and the share of its score that a box for that class gets.
 
-    The cap keeps such a box under every default threshold. NumPy inputs stay on the host.
+    The cap keeps such a box under every usual threshold. NumPy inputs stay on the host.
     """
     is_other = np.arange(belief.shape[-1]) != belief.argmax(axis=-1)[:, None]
     others = is_other * (belief + latest) / 2
     chance = others.max(axis=-1).clip(max=_MAX_RUNNER_UP)
     return others.argmax(axis=-1), (chance >= _MIN_RUNNER_UP) * chance
+
+
+def converged(placed: Float[Array, "n 4"], scores: Float[Array, " n"]) -> Bool[Array, " n"]:
+    """Which tracks lie on a stronger one, as they can although their boxes passed NMS."""
+    same_object = boxes.iou(placed[:, None], placed) > _SAME_OBJECT_IOU
+    return (same_object & (scores[:, None] > scores)).any(axis=0)
 
 
 def _init(spec: DetectorSpec, _: EvidenceSettings, slots: SlotSettings) -> Evidence:
@@ -154,19 +160,19 @@ def _step(
     placed = boxes.clip(scene.placement.boxes, scene.frame.image_size)
     placed = select(boxes.area(placed) > 0, placed, scene.matches.trace.boxes)
     coasts = ~seen & ~state.hidden & ~scene.clock.is_stale(slots.track_seconds)
-    # Two tracks can converge on one object although their boxes passed NMS.
     rank = scores * (seen | (coasts & (scene.matches.trace.keys != UNMATCHED)))
-    covered = (boxes.iou(placed[:, None], placed) > _SAME_OBJECT_IOU) & (rank[:, None] > rank)
-    scores *= jnp.where(covered.any(axis=0), scene.settings.duplicate_weight, 1)
+    scores *= jnp.where(converged(placed, rank), scene.settings.duplicate_weight, 1)
     second, share = runner_up(probs, scene.matches.trace.class_probs)
+    trace = scene.matches.trace._replace(runner_up_weight=jnp.asarray(settings.runner_up_weight))
     scene = scene._replace(
+        matches=scene.matches._replace(trace=trace),
         detections=found._replace(
             boxes=put(found.boxes, queries, placed),
             scores=put(found.scores, queries, scores),
             labels=put(found.labels, queries, labels),
             class_probs=put(found.class_probs, queries, probs),
             track_ids=put(found.track_ids, queries, ids),
-        )
+        ),
     )
     rows = scene.coasting(coasts * scores, probs, ids)
     # A track that has a box does not need its own row, which can hold its second-best class.

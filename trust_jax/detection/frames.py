@@ -11,10 +11,7 @@ from numpy.typing import ArrayLike
 from trust_jax.detection import boxes
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import select, to_simplex
-from trust_jax.types import DetectorSpec, FrameOutputs
-
-NOMINAL_INTERVAL = 0.1
-"""Seconds between frames until timestamps say otherwise: the paper's 10 frames a second."""
+from trust_jax.types import NOMINAL_INTERVAL, DetectorSpec, FrameOutputs
 
 _MAX_INTERVAL = 3600.0  # Longer than any lifetime, and its cube is still a modest float32.
 _MAX_COORDINATE = 1e6

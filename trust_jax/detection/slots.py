@@ -73,6 +73,9 @@ class Slots(NamedTuple):
             image_size=scene.frame.image_size,
             interval=scene.clock.interval,
             observed=scene.frame.observed,
+            min_score=jnp.asarray(scene.settings.min_score),
+            duplicate_weight=jnp.asarray(scene.settings.duplicate_weight),
+            runner_up_weight=jnp.ones(()),
         )
         overflow = newcomers.sum() > born.sum()
         return slots, scene._replace(

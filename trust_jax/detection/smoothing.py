@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from trust_jax.detection.evidence import runner_up
+from trust_jax.detection.evidence import converged, runner_up
 from trust_jax.detection.track_table import Identities, TrackTable
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import Tree
@@ -108,9 +108,14 @@ def _smooth_block(window: Detections, identities: Identities) -> Detections:
     result.track_ids[:, -room:] = result.source_query[:, -room:] = UNMATCHED
     if len(table.keys):
         frame, rows, latest = jax.tree.map(_join, *_smoothed_rows(table, trace))
+        for index, weight in enumerate(trace.duplicate_weight):
+            own = np.flatnonzero(frame == index)
+            rows.scores[own[converged(rows.boxes[own], rows.scores[own])]] *= weight
         seen = rows.source_query != UNMATCHED
         _write(result, (frame[seen], rows.source_query[seen]), _rows(rows, seen))
-        _write_best(result, room, frame, _extra_rows(rows, latest))
+        _write_best(result, room, frame, _extra_rows(rows, latest, trace.runner_up_weight[frame]))
+    result.valid[...] &= (result.scores > 0) & (result.scores >= trace.min_score[:, None])
+    result.scores[~result.valid] = 0
     return result._replace(trace=trace)
 
 
@@ -130,11 +135,15 @@ def _smoothed_rows(table: TrackTable, trace: Trace) -> Iterator[tuple[Any, Detec
         yield frame, rows, trace.class_probs[frame, slot]
 
 
-def _extra_rows(rows: Detections, latest: Float[Array, "rows classes"]) -> Detections:
+def _extra_rows(
+    rows: Detections, latest: Float[Array, "rows classes"], weight: Float[Array, " rows"]
+) -> Detections:
     """What each box asks of the track rows: a filled gap itself, a sighting its runner-up class."""
     second, share = runner_up(rows.class_probs, latest)
     alternatives = rows._replace(
-        scores=rows.scores * share, labels=second, track_ids=rows.track_ids.clip(max=UNMATCHED)
+        scores=weight * share * rows.scores,
+        labels=second,
+        track_ids=rows.track_ids.clip(max=UNMATCHED),
     )
     filled = rows.source_query == UNMATCHED
     return jax.tree.map(lambda a, b: np.where(filled, a.T, b.T).T, rows, alternatives)

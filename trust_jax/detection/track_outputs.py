@@ -13,7 +13,7 @@ from trust_jax.filters.assignment import UNMATCHED, put, take
 from trust_jax.types import DetectorSpec
 
 _SCORE_WINDOW = 5
-_CONFIRMING_HITS = 3
+_BONUS_HITS = 3
 
 
 def _no_scores(spec: DetectorSpec, slots: SlotSettings) -> Float[Array, "tracks window"]:
@@ -30,7 +30,7 @@ def _rescore(
     earlier = jnp.where(scene.matches.born[:, None], 0, recent[:, 1:])
     recent = select(queries != UNMATCHED, jnp.column_stack([earlier, scores]), recent)
     mean = recent.sum(axis=1) / jnp.clip(hits, 1, _SCORE_WINDOW)
-    tracked = jnp.minimum(0.7 * scores + 0.3 * mean + 0.1 * (hits >= _CONFIRMING_HITS), 1)
+    tracked = jnp.minimum(0.7 * scores + 0.3 * mean + 0.1 * (hits >= _BONUS_HITS), 1)
     rescored = put(found.scores - 0.05, queries, tracked)
     return recent, scene._replace(detections=found._replace(scores=rescored))
 

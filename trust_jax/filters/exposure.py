@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, UInt8
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.filters.arrays import einsum
 from trust_jax.settings import Settings, checked, number
-from trust_jax.types import Image
+from trust_jax.types import NOMINAL_INTERVAL, Image
 
 _Pixels = UInt8[Array, "height width 3"]
 
@@ -31,11 +31,9 @@ _HAND_OVER = 0.05  # How far past its threshold a level must be for the full cor
 _FOOTROOM = 0.04  # Where black lands: cameras leave it a little above zero.
 _MIN_GAMMA = 0.4
 _MAX_TINT = 1.4
-_UNTIMED_INTERVAL = 0.1
 
-
-FOR_DETECTORS = {"dark_level": 0.0}
-"""Fog only. Lifting darkness helps segmentation, but it cost DETR accuracy on every night clip."""
+FOR_DETECTORS = {"dark_level": 0.18, "dark_range": 0.15}
+"""Later and gentler in the dark: DETR loses nothing in dim light, but does to amplified noise."""
 
 
 class ExposureSettings(Settings):
@@ -43,6 +41,7 @@ class ExposureSettings(Settings):
 
     fog_level: float = number(0.22)
     dark_level: float = number(0.3)
+    dark_range: float = number(_HAND_OVER, within=(1e-3, 1))
     target_mean: float = number(0.4)
     max_gain: float = number(12.0, within=(1, 255))
     tolerated_noise: float = number(0.02, within=(1e-3, 1))
@@ -164,7 +163,7 @@ def _measure(
     # Unlike the mean, this is fooled neither by deep shade at noon nor by a bright sky at dusk.
     brightness = jnp.quantile(sparse.mean(-1), 0.7)
     fog = jnp.minimum((floor - settings.fog_level) / _HAND_OVER, 1)
-    darkness = jnp.minimum((settings.dark_level - brightness) / _HAND_OVER, 1)
+    darkness = jnp.minimum((settings.dark_level - brightness) / settings.dark_range, 1)
 
     # The dark channel prior (He, Sun and Tang, 2009), over windows far larger than any object.
     veil = -jax.lax.reduce_window(
@@ -187,7 +186,7 @@ def _weight_of_news(
     state: ExposureState, layout: Float[Array, "grid grid"], now: Float[Array, ""]
 ) -> Float[Array, ""]:
     """Returns the filter's gain: it grows with the time passed, and is 1 at a cut."""
-    interval = jnp.nan_to_num(now - state.time, nan=_UNTIMED_INTERVAL)
+    interval = jnp.nan_to_num(now - state.time, nan=NOMINAL_INTERVAL)
     kept = jnp.where(interval > 0, jnp.exp(-interval / state.settings.memory_seconds), 0)
     contrast = jnp.minimum(layout.std(), state.layout.std()) + _LEVEL
     change = jnp.abs(layout - state.layout).mean() / contrast
