@@ -106,8 +106,9 @@ def run_in_peers_order(folder: Path, image: np.ndarray, dtype: str, order: np.nd
 
     @jax.jit
     def run(network: Any, frame: Any) -> dict:
-        memory = network.encode(detector.preprocessor.normalise(frame.pixels))
-        outputs = frame_outputs(network.decode(memory, order), frame)
+        tokens = network.tokenise(detector.preprocessor.normalise(frame.pixels))
+        memory = network.encode(tokens, prompt=0)
+        outputs = frame_outputs(network.decode(memory, order, prompt=0), frame)
         return outputs._asdict() | {"proposal_scores": network.proposals.scores(memory)}
 
     with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):

@@ -32,6 +32,13 @@ def test_outputs_carry_the_frames_size_and_time(detr, image):
     assert timed.time == 1.5 and np.isnan(untimed.time) and timed.observed
 
 
+def test_a_call_under_jit_does_not_spoil_later_calls(checkpoint, image):
+    detector = load_detector(checkpoint("small-detr"))
+    for _ in range(2):
+        shapes = jax.eval_shape(lambda: detector(image))
+    assert shapes.boxes.shape == (20, 4)
+
+
 def test_float32_asks_accelerators_for_full_precision(detr, image):
     program = jax.jit(detr.infer).lower(detr.prepare(image)).as_text().splitlines()
     products = [line for line in program if "dot_general" in line or ".convolution" in line]
@@ -49,7 +56,10 @@ def test_float32_asks_accelerators_for_full_precision(detr, image):
         ("small", {"classes": ["car", " "]}, "not blank"),
         ("small", {"classes": ["car", 3]}, "must be text"),
         ("small", {"classes": ["car", "bus", "Car "]}, "'car' and 'Car ' are the same"),
-        ("small", {"classes": [f"car {i}" for i in range(80)]}, "reads at most 256"),
+        ("small", {"classes": ["car " * 254]}, r"'car car .*\]' takes 255 tokens, .* room for 254"),
+        ("small", {"classes": [f"{'car ' * 130}{i}" for i in range(513)]}, "limit is 512 prompts"),
+        ("small", {"classes": list(map(str, range(16_385)))}, "the limit is 16,384"),
+        ("small", {"classes": ["car"], "tile_size": 0}, "tile_size must be a whole number from 32"),
         ("small", {"classes": ["car"], "dtype": "float16"}, "dtype must be one of"),
         ("small", {"classes": ["car"], "size": 0}, "size must be a whole number from 32"),
         ("small", {"classes": ["car"], "size": 480.0}, "size must be a whole number"),

@@ -42,9 +42,9 @@ def read_bert_config(config: Config) -> BertConfig:
 class Text(NamedTuple):
     """BERT's input. The bias is minus infinity where a token may not attend, and otherwise 0."""
 
-    token_ids: Int[np.ndarray, " tokens"]
-    positions: Int[np.ndarray, " tokens"]
-    attention_bias: Float[np.ndarray, "tokens tokens"]
+    token_ids: Int[np.ndarray, "*texts tokens"]
+    positions: Int[np.ndarray, "*texts tokens"]
+    attention_bias: Float[np.ndarray, "*texts tokens tokens"]
 
 
 class BertLayer(nnx.Module):
@@ -64,8 +64,8 @@ class BertLayer(nnx.Module):
         return self.mlp_norm(x + self.mlp(x))
 
 
-def encode_text(weights: Weights, config: BertConfig, text: Text) -> Tokens:
-    """Runs BERT straight from its checkpoint, holding one layer in memory at a time."""
+def encode_texts(weights: Weights, config: BertConfig, texts: Text) -> Tokens:
+    """Runs BERT straight from its checkpoint, on one layer and one text at a time."""
     embeddings, width = weights / "embeddings", config.hidden_size
     embeddings.skip("position_ids")
 
@@ -75,17 +75,17 @@ def encode_text(weights: Weights, config: BertConfig, text: Text) -> Tokens:
         return embeddings.take(f"{kind}_embeddings.weight", rows, width)[ids]
 
     x = (
-        look_up("word", config.vocab_size, text.token_ids)
-        + look_up("token_type", config.type_vocab_size, np.zeros_like(text.token_ids))
-        + look_up("position", config.max_position_embeddings, text.positions)
+        look_up("word", config.vocab_size, texts.token_ids)
+        + look_up("token_type", config.type_vocab_size, np.zeros_like(texts.token_ids))
+        + look_up("position", config.max_position_embeddings, texts.positions)
     )
-    tokens = _call(LayerNorm(embeddings / "LayerNorm", width, config.layer_norm_eps), x)
+    tokens = _map(LayerNorm(embeddings / "LayerNorm", width, config.layer_norm_eps), x)
     for index in range(config.num_hidden_layers):
         layer = BertLayer(weights / "encoder.layer" / index, config)
-        tokens = _call(layer, tokens, text.attention_bias)
+        tokens = _map(layer, tokens, texts.attention_bias)
     return tokens
 
 
 @jax.jit
-def _call(layer: BertLayer | LayerNorm, *inputs: Array) -> Tokens:
-    return layer(*inputs)
+def _map(layer: BertLayer | LayerNorm, *inputs: Array) -> Tokens:
+    return jax.lax.map(lambda text: layer(*text), inputs)

@@ -12,16 +12,18 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from trust_jax.detection.boxes import from_centres
 from trust_jax.errors import InputError
 from trust_jax.models.checkpoint import Checkpoint
 from trust_jax.models.detr import load_detr
 from trust_jax.models.grounding_dino.model import load_grounding_dino
+from trust_jax.models.merging import merge_tiles
 from trust_jax.models.network import Network, Predictions
-from trust_jax.models.preprocessing import Preprocessor
+from trust_jax.models.preprocessing import SHORT_SIDES, Preprocessor, checked_side
+from trust_jax.models.tiling import TILE_SIZES, Tiles, cut_tiles
 from trust_jax.types import FrameOutputs, Image
 
 DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"
+MAX_CLASSES = 16_384
 
 _LOADERS: dict[str, Callable[[Checkpoint, tuple[str, ...] | None, DTypeLike], Network]] = {
     "detr": load_detr,
@@ -33,11 +35,12 @@ MATMUL_PRECISION = {"float32": "highest", "bfloat16": "default"}
 
 
 class PreparedFrame(NamedTuple):
-    """A resized image, with the original's width and height and its time in seconds."""
+    """A resized image, with the original's width and height, its time in seconds and any tiles."""
 
     pixels: Image
     image_size: Float[np.ndarray, " 2"]
     time: Float[np.ndarray, ""]
+    tiles: Tiles | None = None
 
 
 class Detector:
@@ -47,9 +50,11 @@ class Detector:
     network runs, or to choose a device. Each new image shape compiles once.
     """
 
-    def __init__(self, network: Network, preprocessor: Preprocessor, dtype: str) -> None:
+    def __init__(
+        self, network: Network, preprocessor: Preprocessor, dtype: str, tile_size: int | None = None
+    ) -> None:
         self.spec = network.spec
-        self.preprocessor = preprocessor
+        self.preprocessor, self.tile_size = preprocessor, tile_size
         self.network = jax.device_put(network)
         # Flattening a network takes milliseconds, so it is done once and not on every call.
         parameters, structure = jax.tree.flatten(self.network)
@@ -57,9 +62,15 @@ class Detector:
 
         @jax.jit
         def detect(parameters: list[Array], frame: PreparedFrame) -> FrameOutputs:
-            with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):
-                image = preprocessor.normalise(jnp.asarray(frame.pixels))
-                return frame_outputs(jax.tree.unflatten(structure, parameters)(image), frame)
+            def predict(pixels: Any) -> Predictions:
+                with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):
+                    return jax.tree.unflatten(structure, parameters)(preprocessor.normalise(pixels))
+
+            predictions = predict(frame.pixels)
+            if frame.tiles is not None:  # One at a time, so that activations take no more memory.
+                in_tiles = jax.lax.map(predict, frame.tiles.pixels)
+                predictions = merge_tiles(predictions, in_tiles, jnp.asarray(frame.tiles.windows))
+            return frame_outputs(predictions, frame)
 
         self._detect = detect
 
@@ -71,13 +82,16 @@ class Detector:
         pixels = self.preprocessor.resize(image)
         height, width, _ = image.shape
         seconds = math.nan if time is None else time
+        tiles = cut_tiles(image, self.tile_size, self.preprocessor) if self.tile_size else None
         return PreparedFrame(
-            pixels, np.array([width, height], np.float32), np.array(seconds, np.float32)
+            pixels, np.array([width, height], np.float32), np.array(seconds, np.float32), tiles
         )
 
     def infer(self, frame: PreparedFrame) -> FrameOutputs:
         """Starts the network on the device that holds `frame`, and returns without waiting."""
-        return self._detect(self._parameters_on(_chosen_device(frame.pixels)), frame)
+        with jax.ensure_compile_time_eval():  # Or a caller's `jit` would leave tracers cached.
+            parameters = self._parameters_on(_chosen_device(frame.pixels))
+        return self._detect(parameters, frame)
 
 
 def _chosen_device(array: Any) -> Any:
@@ -88,9 +102,8 @@ def _chosen_device(array: Any) -> Any:
 
 def frame_outputs(predictions: Predictions, frame: PreparedFrame) -> FrameOutputs:
     """Puts a network's predictions in terms of the original image."""
-    centres, sizes = jnp.split(predictions.boxes * jnp.tile(frame.image_size, 2), 2, axis=-1)
     return FrameOutputs(
-        boxes=from_centres(centres, sizes),
+        boxes=predictions.boxes * jnp.tile(frame.image_size, 2),
         scores=predictions.scores,
         class_probs=jax.nn.softmax(predictions.class_logits),
         features=predictions.features,
@@ -107,21 +120,27 @@ def load_detector(
     *,
     size: int | None = None,
     dtype: str = "float32",
+    tile_size: int | None = None,
 ) -> Detector:
     """Loads Grounding DINO, MM-Grounding-DINO or DETR.
 
     Args:
         model: A Hugging Face id, or a folder written by `save_pretrained`.
-        classes: What to look for. Grounding DINO needs names, and takes any. DETR takes some of
-            its labels, in any case, and by default reports all of them.
+        classes: What to look for. Grounding DINO needs names, and takes any; it runs a list too
+            long for one prompt as several. DETR takes some of its labels, in any case, and by
+            default reports all of them.
         size: The short side, in pixels, that images are resized to. By default, the model's own.
         dtype: "float32", or "bfloat16" for faster matrix products on a GPU or TPU.
+        tile_size: To find small objects, also looks at overlapping tiles with this side, in pixels
+            of the given image. Each tile is resized like an image, and costs about as much.
 
     Raises:
         InputError: If an argument is invalid, or the model cannot be fetched or is unsupported.
     """
     if dtype not in MATMUL_PRECISION:
         raise InputError(f"dtype must be one of {list(MATMUL_PRECISION)}, not {dtype!r}.")
+    size = checked_side("size", size, SHORT_SIDES)
+    tile_size = checked_side("tile_size", tile_size, TILE_SIZES)
     names = None if classes is None else _checked_names(classes)
     checkpoint = Checkpoint(model)
     model_type = checkpoint.config.get("model_type", "")
@@ -132,13 +151,15 @@ def load_detector(
     preprocessor = Preprocessor.from_config(checkpoint.image_processor_config(), size)
     with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):
         network = _LOADERS[model_type](checkpoint, names, jnp.dtype(dtype))
-    return Detector(network, preprocessor, dtype)
+    return Detector(network, preprocessor, dtype, tile_size)
 
 
 def _checked_names(classes: Iterable[str]) -> tuple[str, ...]:
     names = () if isinstance(classes, str) else tuple(classes)
     if not names:
         raise InputError(f"classes must be a list of names such as ['car'], not {classes!r}.")
+    if len(names) > MAX_CLASSES:
+        raise InputError(f"There are {len(names):,} classes, but the limit is {MAX_CLASSES:,}.")
     seen: dict[str, str] = {}
     for name in names:
         if not isinstance(name, str) or not name.strip():

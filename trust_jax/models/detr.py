@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from trust_jax.detection.boxes import from_centres
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.models.checkpoint import Checkpoint, Weights
 from trust_jax.models.config import Config
@@ -108,8 +109,9 @@ class Detr(nnx.Module):
     def __call__(self, image: FeatureMap) -> Predictions:
         features = self.query_features(image)
         logits, rows = self.classifier(features), self.class_rows[...]
+        boxes = jax.nn.sigmoid(self.box_head(features))
         return Predictions(
-            boxes=jax.nn.sigmoid(self.box_head(features)),
+            boxes=from_centres(boxes[:, :2], boxes[:, 2:]),
             scores=jax.nn.softmax(logits)[:, rows].max(-1),
             class_logits=logits[:, rows],
             features=features,

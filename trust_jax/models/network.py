@@ -8,7 +8,7 @@ from trust_jax.types import DetectorSpec
 
 
 class Predictions(NamedTuple):
-    """One row per query. Boxes are centre x, centre y, width and height, as shares of the image."""
+    """One row per query. Boxes are x0, y0, x1, y1, as shares of the image."""
 
     boxes: Float[Array, "queries 4"]
     scores: Float[Array, " queries"]

@@ -78,14 +78,18 @@ class Preprocessor:
     def resize(self, image: Image) -> Image:
         """Checks an image and returns a copy at the size that the network sees."""
         _check_image(image)
-        shape = image.shape[:2]
+        height, width = self.resized_shape(*image.shape[:2])
+        return np.asarray(PIL.Image.fromarray(image).resize((width, height), self.resample))
+
+    def resized_shape(self, *shape: int) -> tuple[int, int]:
+        """The height and width at which the network sees an image of this height and width."""
         height, width = self.target_shape(*shape) if self.target_shape else shape
         if not 0 < height * width <= MAX_NETWORK_PIXELS:
             raise InputError(
                 f"A {shape[1]}x{shape[0]} image would reach the network as {width}x{height}, "
                 f"outside 1 to {MAX_NETWORK_PIXELS:,} pixels. Crop it or choose another size."
             )
-        return np.asarray(PIL.Image.fromarray(image).resize((width, height), self.resample))
+        return height, width
 
     def normalise(self, pixels: UInt8[Array, "height width 3"]) -> Float[Array, "height width 3"]:
         return pixels * np.array(self.gain, np.float32) + np.array(self.offset, np.float32)
@@ -109,14 +113,21 @@ def _read_target_shape(config: Config) -> FitSides | FixedShape | None:
     raise size.error("only shortest_edge with longest_edge, or height with width, is supported.")
 
 
-def _with_short_side(saved: FitSides | FixedShape | None, size: int) -> FitSides:
-    if not isinstance(size, numbers.Integral) or size not in SHORT_SIDES:
+def checked_side(name: str, side: int | None, allowed: range) -> int | None:
+    """Returns an optional length in pixels, if it is a whole number in the allowed range."""
+    if side is None:
+        return None
+    if not isinstance(side, numbers.Integral) or side not in allowed:
         raise InputError(
-            f"size must be a whole number from {SHORT_SIDES[0]} to {SHORT_SIDES[-1]}, not {size!r}."
+            f"{name} must be a whole number from {allowed[0]} to {allowed[-1]}, not {side!r}."
         )
+    return int(side)
+
+
+def _with_short_side(saved: FitSides | FixedShape | None, size: int) -> FitSides:
     sides = saved if isinstance(saved, FitSides) else _USUAL_SIDES
     # The cap on the long side grows with a larger size, which it would otherwise undo.
-    return FitSides(int(size), max(sides.long, sides.long * int(size) // sides.short))
+    return FitSides(size, max(sides.long, sides.long * size // sides.short))
 
 
 def _check_image(image: Image) -> None:

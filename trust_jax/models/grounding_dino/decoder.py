@@ -34,6 +34,7 @@ class Memory(NamedTuple):
 
     image: Tokens
     text: Tokens
+    padding_bias: Float[Array, " text_tokens"]
     pyramid: Pyramid
 
 
@@ -50,7 +51,8 @@ class Proposals(nnx.Module):
     def scores(self, memory: Memory) -> Float[Array, " tokens"]:
         """How well each image token matches its best text token."""
         _, usable = _anchors(memory.pyramid)
-        return (self._features(memory.image, usable) @ memory.text.T).max(-1)
+        logits = self._features(memory.image, usable) @ memory.text.T
+        return (logits + memory.padding_bias).max(-1)
 
     def boxes(self, memory: Memory, chosen: Int[Array, " queries"]) -> Boxes:
         anchors, usable = (array[chosen] for array in _anchors(memory.pyramid))
@@ -118,7 +120,8 @@ class DecoderLayer(nnx.Module):
 
     def __call__(self, x: Tokens, positions: Tokens, boxes: Boxes, memory: Memory) -> Tokens:
         x = self.attention_norm(x + self.attention(x + positions, x + positions, x))
-        x = self.text_norm(x + self.text_attention(x + positions, memory.text, memory.text))
+        read = self.text_attention(x + positions, memory.text, memory.text, memory.padding_bias)
+        x = self.text_norm(x + read)
         attention = self.image_attention
         centres, units = boxes[:, :2], boxes[:, None, 2:] / (2 * attention.points)
         values = attention.values(memory.image)

@@ -35,7 +35,9 @@ class Fusion(nnx.Module):
         self.text_gain = nnx.Param(weights.take("text_param", width))
         self.heads = config.text_heads
 
-    def __call__(self, image: Tokens, text: Tokens) -> tuple[Tokens, Tokens]:
+    def __call__(
+        self, image: Tokens, text: Tokens, padding_bias: Float[Array, " tokens"]
+    ) -> tuple[Tokens, Tokens]:
         # Indices: i image token, t text token, h head, d within a head, w across the model's width.
         image, text = self.image_norm(image), self.text_norm(text)
         keys, values = self._split(self.text_key(text)), self._split(self.text_value(text))
@@ -46,7 +48,8 @@ class Fusion(nnx.Module):
         )
         folded_keys = jnp.einsum("thd,whd->htw", keys, query_kernel)
         logit_bias = jnp.einsum("thd,hd->ht", keys, self._split(self.image_query.bias[...]))
-        logits = jnp.einsum("htw,iw->hti", folded_keys, image) + logit_bias[..., None]
+        logits = jnp.einsum("htw,iw->hti", folded_keys, image)
+        logits += (logit_bias + padding_bias)[..., None]
 
         output_kernel = self._split(self.image_output.kernel[...].T)
         folded_values = jnp.einsum("thd,whd->htw", values, output_kernel)

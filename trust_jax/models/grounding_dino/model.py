@@ -1,4 +1,7 @@
-"""The whole network, specialised to one prompt."""
+"""The whole network, specialised to a vocabulary."""
+
+import operator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +11,16 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from trust_jax.detection.boxes import from_centres
 from trust_jax.errors import InputError
-from trust_jax.models.bert import BertConfig, encode_text, read_bert_config
+from trust_jax.models.bert import BertConfig, encode_texts, read_bert_config
 from trust_jax.models.checkpoint import Checkpoint, Weights
 from trust_jax.models.convolution import Conv
 from trust_jax.models.grounding_dino.config import GroundingDinoConfig
 from trust_jax.models.grounding_dino.decoder import Decoder, Memory, Proposals, layer_head
 from trust_jax.models.grounding_dino.deformable import Pyramid
 from trust_jax.models.grounding_dino.encoder import EncoderLayer
-from trust_jax.models.grounding_dino.prompt import Prompt, build_prompt, load_tokenizer
+from trust_jax.models.grounding_dino.prompt import Prompt, build_prompts, load_tokenizer
 from trust_jax.models.layers import (
     FeatureMap,
     GroupNorm,
@@ -26,6 +30,7 @@ from trust_jax.models.layers import (
     sine_embedding,
 )
 from trust_jax.models.loops import scan_layers, stack
+from trust_jax.models.merging import merge_prompts
 from trust_jax.models.network import Predictions
 from trust_jax.models.swin import Swin, SwinConfig, read_swin_config
 from trust_jax.types import MODERATE, DetectorSpec
@@ -53,8 +58,16 @@ class Neck(nnx.Module):
         return levels
 
 
+class ImageTokens(NamedTuple):
+    """What the backbone makes of an image. No prompt has a part in it."""
+
+    features: Tokens
+    positions: Tokens
+    pyramid: Pyramid
+
+
 class GroundingDino(nnx.Module):
-    """Grounding DINO. BERT runs once, here, and only its encoding of the prompt is kept."""
+    """Grounding DINO. BERT runs once, here, and only its encoding of the prompts is kept."""
 
     def __init__(
         self,
@@ -63,13 +76,14 @@ class GroundingDino(nnx.Module):
         swin: SwinConfig,
         bert: BertConfig,
         classes: tuple[str, ...],
-        prompt: Prompt,
+        prompts: Prompt,
     ) -> None:
         model, width = weights / "model", config.d_model
         self.spec = DetectorSpec(classes, config.num_queries, width, MODERATE)
         self.temperature = config.positional_embedding_temperature
-        self.prompt = nnx.data(prompt)
-        self.text = nnx.Variable(encode_text(model / "text_backbone", bert, prompt.text))
+        self.prompts = nnx.data(prompts)
+        self.class_slots = nnx.Variable(np.flatnonzero(prompts.spans.any(-1)))
+        self.texts = nnx.Variable(encode_texts(model / "text_backbone", bert, prompts.text))
         self.text_projection = Linear(model / "text_projection", bert.hidden_size, width)
         self.backbone = Swin(model / "backbone.conv_encoder.model", swin)
         self.neck = Neck(
@@ -86,11 +100,18 @@ class GroundingDino(nnx.Module):
         self.logit_scale, self.logit_bias = _logit_calibration(weights, config)
 
     def __call__(self, image: FeatureMap) -> Predictions:
-        memory = self.encode(image)
-        _, chosen = lax.top_k(self.proposals.scores(memory), self.spec.num_queries)
-        return self.decode(memory, chosen)
+        tokens = self.tokenise(image)
 
-    def encode(self, image: FeatureMap) -> Memory:
+        def answer(prompt: Array | int) -> Predictions:
+            memory = self.encode(tokens, prompt)
+            _, chosen = lax.top_k(self.proposals.scores(memory), self.spec.num_queries)
+            return self.decode(memory, chosen, prompt)
+
+        if (count := len(self.prompts.spans)) == 1:
+            return answer(0)
+        return merge_prompts(lax.map(answer, jnp.arange(count)), self.class_slots[...])
+
+    def tokenise(self, image: FeatureMap) -> ImageTokens:
         levels = self.neck(self.backbone(image))
         pyramid = Pyramid(tuple((level.shape[0], level.shape[1]) for level in levels))
         if sum(pyramid.cells) < self.spec.num_queries:
@@ -98,38 +119,47 @@ class GroundingDino(nnx.Module):
                 f"At {image.shape[1]}x{image.shape[0]} the image has {sum(pyramid.cells)} cells, "
                 f"fewer than the model's {self.spec.num_queries} queries. Use a larger size."
             )
-        tokens = jnp.concatenate([level.reshape(-1, level.shape[-1]) for level in levels])
+        features = jnp.concatenate([level.reshape(-1, level.shape[-1]) for level in levels])
         positions = jnp.concatenate(
             [
                 grid_embedding(level, self.temperature) + embedding
                 for level, embedding in zip(levels, self.level_embedding[...], strict=True)
             ]
         )
-        text = self.text_projection(self.text[...])
-        _, phrase_positions, phrase_bias = map(jnp.asarray, self.prompt.text)
+        return ImageTokens(features, positions, pyramid)
+
+    def encode(self, image: ImageTokens, prompt: Array | int) -> Memory:
+        """Lets the image and the prompt of this index inform each other."""
+        text = self.text_projection(self.texts[prompt])
+        (_, phrase_positions, phrase_bias), padding_bias, _ = jax.tree.map(
+            operator.itemgetter(prompt), self.prompts
+        )
         text_positions = sine_embedding(phrase_positions, text.shape[-1])
 
         def apply(layer: EncoderLayer, carry: tuple[Tokens, Tokens]) -> tuple[Tokens, Tokens]:
-            tokens, text = layer.fusion(*carry)
+            tokens, text = layer.fusion(*carry, padding_bias)
             return (
-                layer.image_layer(tokens, positions, pyramid),
+                layer.image_layer(tokens, image.positions, image.pyramid),
                 layer.text_layer(text, text_positions, phrase_bias),
             )
 
-        return Memory(*scan_layers(apply, self.encoder, (tokens, text)), pyramid)
+        enhanced = scan_layers(apply, self.encoder, (image.features, text))
+        return Memory(*enhanced, padding_bias, image.pyramid)
 
-    def decode(self, memory: Memory, chosen: Int[Array, " queries"]) -> Predictions:
+    def decode(
+        self, memory: Memory, chosen: Int[Array, " queries"], prompt: Array | int
+    ) -> Predictions:
         """Decodes the chosen proposals. A class takes its best token's logit (TRUST, B.2)."""
         features, boxes = self.decoder(self.proposals.boxes(memory, chosen), memory)
-        spans = self.prompt.spans
+        spans = self.prompts.spans[prompt]
         token_logits = self.token_logits(features, memory.text)
         class_logits = jnp.where(spans, token_logits[:, None], -jnp.inf).max(-1)
         return Predictions(
-            boxes=boxes,
+            boxes=from_centres(boxes[:, :2], boxes[:, 2:]),
             scores=jax.nn.sigmoid(class_logits.max(-1)),
             class_logits=class_logits,
             features=features,
-            class_embeddings=spans @ memory.text / spans.sum(-1, keepdims=True),
+            class_embeddings=spans @ memory.text / jnp.maximum(spans.sum(-1, keepdims=True), 1),
         )
 
     def token_logits(self, features: Tokens, text: Tokens) -> Float[Array, "queries tokens"]:
@@ -167,9 +197,9 @@ def load_grounding_dino(
     bert = read_bert_config(config.section("text_config"))
     if sizes.num_feature_levels < len(swin.out_indices):
         raise config.error("num_feature_levels is less than the number of backbone outputs.")
-    prompt = build_prompt(load_tokenizer(checkpoint.folder), classes, sizes.max_text_len)
+    prompts = build_prompts(load_tokenizer(checkpoint.folder), classes, sizes.max_text_len)
     with checkpoint.weights(dtype) as weights:
-        network = GroundingDino(weights, sizes, swin, bert, classes, prompt)
-    if not np.isfinite(network.text[...]).all():
+        network = GroundingDino(weights, sizes, swin, bert, classes, prompts)
+    if not np.isfinite(network.texts[...]).all():
         raise InputError(f"{checkpoint.folder}: the class names' embeddings are not finite.")
     return network
