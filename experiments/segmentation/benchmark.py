@@ -54,8 +54,11 @@ def measure_ours(folder: Path, shape: str, method: str, repeats: int) -> Measure
 
 
 def measure_peer(folder: Path, shape: str, method: str, repeats: int) -> Measurement:
+    import torch
+
     from experiments.segmentation import reference
 
+    torch.set_flush_denormal(True)  # As XLA does. B5's tiny gradients would slow torch tenfold.
     if method == "ttap":
         return _measure(reference.Ttap(folder, np.load(folder / "prompts.npz")), shape, repeats)
     peer = reference.Tent if method == "tent" else reference.Inference

@@ -14,6 +14,7 @@ from tests.models.helpers import from_hub, rewrite_tensors
 from tests.segmentation.helpers import model, picture, quick_compilation  # noqa: F401
 from trust_jax import InputError, load_segmenter, make_segmentation_adapter
 from trust_jax.data.images import read_image
+from trust_jax.models.segformer.operations import attend
 from trust_jax.models.segformer.parameters import checkpoint_tensors
 from trust_jax.models.segformer.resampling import best_classes, resize_pixels
 from trust_jax.models.segmenter import DEFAULT_MODEL, PROMPTS_FILE, save_segmenter
@@ -83,6 +84,22 @@ def test_the_default_model_matches_transformers(tmp_path):
     assert segmenter.spec.class_names[:2] == ("road", "sidewalk")
     save_segmenter(segmenter, tmp_path / "model")
     assert_matches_transformers(tmp_path / "model", picture(0), tmp_path / "gradients")
+
+
+def test_attention_in_chunks_and_its_gradients_match_torch():
+    generator = torch.Generator().manual_seed(0)
+    query, key, value, cotangent = (
+        torch.randn(rows, 2, 4, generator=generator) for rows in (1201, 900, 900, 1201)
+    )
+    inputs = query, key, value
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.requires_grad_().swapaxes(0, 1) for x in inputs)
+    ).swapaxes(0, 1)
+    expected.backward(cotangent)
+    actual, back = jax.vjp(jax.jit(attend), *(x.detach().numpy() for x in inputs))
+    np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
+    for gradient, x in zip(back(cotangent.numpy()), inputs, strict=True):
+        np.testing.assert_allclose(gradient, x.grad, atol=1e-5)
 
 
 @pytest.mark.parametrize("resample", [PIL.Image.BILINEAR, PIL.Image.BICUBIC])

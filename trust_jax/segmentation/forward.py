@@ -11,7 +11,7 @@ from trust_jax.models.segformer.model import Features, Logits, Segformer
 from trust_jax.models.segformer.operations import resize
 from trust_jax.models.segmenter import Segmenter
 from trust_jax.segmentation.normalisation import Statistics, normalise
-from trust_jax.segmentation.objectives import CLASS_AXIS
+from trust_jax.segmentation.probabilities import log_softmax, softmax
 from trust_jax.segmentation.prompts import Prompt
 from trust_jax.segmentation.state import State
 from trust_jax.segmentation.views import VIEWS, Images, distorted
@@ -63,12 +63,12 @@ class Model:
         total, as_logits = jnp.zeros(()), self.state.settings.averaged == "logits"
         for logits, _, _ in passes:
             scores = resize(logits, self.state.source.spec.shape)
-            scores = scores if as_logits else jax.nn.softmax(scores, CLASS_AXIS)
+            scores = scores if as_logits else softmax(scores)
             total += scores[:count] + scores[count:, ..., ::-1]
         logits, activations, statistics = passes[0]
         plain = Pass(logits[:count], activations[:count], statistics)
         if as_logits:
-            return plain, jax.nn.log_softmax(total / views.total, CLASS_AXIS)
+            return plain, log_softmax(total / views.total)
         return plain, jnp.log(total / views.total + jnp.finfo(jnp.float32).tiny)
 
     def _features(self, images: Images, cue: Any) -> Features:

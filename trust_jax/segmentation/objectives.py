@@ -5,25 +5,23 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from trust_jax.models.segformer.model import Logits
+from trust_jax.segmentation.probabilities import CLASS_AXIS, PerPixel, class_sum, softmax
 
-PerPixel = Float[Array, "batch rows columns"]
 Labels = Int[Array, "batch rows columns"]
 """Class ids. Any other value is void."""
-
-CLASS_AXIS = -3
 
 
 def cross_entropy(log_probs: Logits, labels: Labels) -> PerPixel:
     """Zero at void pixels."""
-    chosen = jax.nn.one_hot(labels, log_probs.shape[CLASS_AXIS], axis=1)
-    return -(chosen * log_probs).sum(CLASS_AXIS)
+    chosen = jax.nn.one_hot(labels, log_probs.shape[CLASS_AXIS], axis=CLASS_AXIS)
+    return -class_sum(chosen * log_probs)
 
 
 def _entropy(log_probs: Logits, target: Logits) -> PerPixel:
-    return -(jnp.exp(log_probs) * log_probs).sum(CLASS_AXIS)
+    return -class_sum(jnp.exp(log_probs) * log_probs)
 
 
 def _hard(log_probs: Logits, target: Logits) -> PerPixel:
@@ -32,7 +30,7 @@ def _hard(log_probs: Logits, target: Logits) -> PerPixel:
 
 def _soft(log_probs: Logits, target: Logits) -> PerPixel:
     """Section 5.1's loss, with its division by the number of classes."""
-    return -(jax.nn.softmax(target, CLASS_AXIS) * log_probs).mean(CLASS_AXIS)
+    return -class_sum(softmax(target) * log_probs) / log_probs.shape[CLASS_AXIS]
 
 
 OBJECTIVES: dict[str, Callable[[Logits, Logits], PerPixel]] = {
@@ -50,8 +48,8 @@ def region_weights(target: Logits, regions: int, key: PRNGKeyArray) -> PerPixel:
     A tile's chance is the mean, over its pixels, of one over the share of their predicted class.
     """
     batch, classes, rows, columns = target.shape
-    predicted = jax.nn.one_hot(target.argmax(CLASS_AXIS), classes, axis=1)
-    rarity = (predicted / jnp.maximum(predicted.sum((0, 2, 3), keepdims=True), 1)).sum(CLASS_AXIS)
+    predicted = jax.nn.one_hot(target.argmax(CLASS_AXIS), classes, axis=CLASS_AXIS)
+    rarity = class_sum(predicted / jnp.maximum(predicted.sum((0, 2, 3), keepdims=True), 1))
     down, across = (np.eye(regions)[np.arange(n) * regions // n] for n in (rows, columns))
     areas = np.maximum(np.outer(down.sum(0), across.sum(0)), 1)
     chances = (down.T @ rarity @ across / areas).ravel()

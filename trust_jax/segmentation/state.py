@@ -86,7 +86,6 @@ def optimiser(settings: MethodSettings) -> optax.GradientTransformation:
         steps = optax.chain(
             optax.add_decayed_weights(settings.l2_penalty),
             optax.adamw(rate, weight_decay=settings.weight_decay),
-            optax.stateless(lambda updates, _: jax.lax.optimization_barrier(updates)),
         )
         return optax.flatten(steps)
 

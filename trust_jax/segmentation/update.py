@@ -10,13 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from trust_jax.models.segformer.model import Logits
 from trust_jax.models.segformer.operations import resize
 from trust_jax.segmentation.forward import Model, Pass
-from trust_jax.segmentation.objectives import (
-    CLASS_AXIS,
-    OBJECTIVES,
-    Labels,
-    cross_entropy,
-    region_weights,
-)
+from trust_jax.segmentation.objectives import OBJECTIVES, Labels, cross_entropy, region_weights
+from trust_jax.segmentation.probabilities import CLASS_AXIS, confidence, log_softmax, softmax
 from trust_jax.segmentation.settings import MethodSettings
 from trust_jax.segmentation.state import Learned, State, Trained, optimiser
 from trust_jax.segmentation.views import Images, Pixels
@@ -52,7 +47,7 @@ def update(
         target = resize(prediction, source.spec.shape)
         if bank:
             bank, votes = bank.vote(plain.activations, plain.logits, bank_key)
-            target = jnp.log(jax.nn.softmax(target, CLASS_AXIS) + resize(votes, source.spec.shape))
+            target = jnp.log(softmax(target) + resize(votes, source.spec.shape))
 
     def objective(student: Trained) -> tuple[Array, Pass]:
         answer = Model.of(state, student.over(source), view_key)(images[0], cue)
@@ -83,8 +78,8 @@ def _predict(guide: Model, images: tuple[Images, ...], cue: Any) -> tuple[Pass, 
     if state.settings.gate == "off":
         return plain, averaged
     anchor = resize(Model.of(state, state.source, guide.key)(images[0], cue).logits, shape)
-    is_sure = _confidence(anchor)[:, None] > state.settings.gate_confidence
-    alone = jax.nn.log_softmax(resize(plain.logits, shape), CLASS_AXIS)
+    is_sure = confidence(anchor)[:, None] > state.settings.gate_confidence
+    alone = log_softmax(resize(plain.logits, shape))
     return plain, jnp.where(is_sure, alone, averaged)
 
 
@@ -92,9 +87,9 @@ def _loss(
     settings: MethodSettings, logits: Logits, target: Logits, truth: Truth | None, key: PRNGKeyArray
 ) -> Float[Array, ""]:
     region_key, truth_key = jax.random.split(key)
-    log_probs = jax.nn.log_softmax(logits, CLASS_AXIS)
+    log_probs = log_softmax(logits)
     losses = OBJECTIVES[settings.objective](log_probs, target / settings.temperature)
-    weights = jnp.where(_confidence(target) < settings.min_confidence, 0.0, 1.0)
+    weights = jnp.where(confidence(target) < settings.min_confidence, 0.0, 1.0)
     if settings.regions:
         weights *= region_weights(target, settings.regions, region_key)
     if truth:
@@ -129,13 +124,9 @@ def _restored(state: State, weights: dict[str, Array], key: PRNGKeyArray) -> dic
     """Draws once for all tensors, since each draw is a loop of its own to compile."""
     total = sum(value.size for value in weights.values())
     resets = jax.random.bernoulli(key, state.settings.restore_probability, (total,))
-    resets, restored, start = jax.lax.optimization_barrier(resets), {}, 0
+    restored, start = {}, 0
     for name, value in weights.items():
         reset = resets[start : start + value.size].reshape(value.shape)
         restored[name] = jnp.where(reset, state.source.weights[name], value)
         start += value.size
     return restored
-
-
-def _confidence(logits: Logits) -> Float[Array, "batch rows columns"]:
-    return 1 / jnp.exp(logits - logits.max(CLASS_AXIS, keepdims=True)).sum(CLASS_AXIS)

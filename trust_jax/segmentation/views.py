@@ -60,7 +60,7 @@ def distorted(images: Images, key: PRNGKeyArray) -> Images:
         cos, sin = jnp.cos(angle), jnp.sin(angle)
         where = list(jnp.stack([cos * y - sin * x, sin * y + cos * x]) + centre)
         turn = jax.vmap(lambda plane: map_coordinates(plane, where, 1, "nearest"), 2, 2)
-        return turn(depthwise(image, blur))
+        return turn(depthwise(image, blur, jnp.zeros(3)))
 
     angles = jax.random.uniform(key, (len(images),), minval=-_MAX_ROTATION, maxval=_MAX_ROTATION)
     return jax.vmap(distort)(images, angles)

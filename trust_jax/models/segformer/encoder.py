@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
@@ -21,7 +20,7 @@ from trust_jax.models.layers import (
 )
 from trust_jax.models.loops import scan_layers, stack
 from trust_jax.models.segformer.config import SegformerConfig
-from trust_jax.models.segformer.operations import depthwise
+from trust_jax.models.segformer.operations import attend, depthwise
 
 
 def _kept(x: Array) -> Array:
@@ -69,11 +68,10 @@ class _Attention(nnx.Module):
         tokens = x.reshape(-1, x.shape[-1])
         context = tokens if self.reduction is None else self.reduction(x)
         query, key, value = (
-            _kept(y.reshape(len(y), self.heads, -1).swapaxes(0, 1))
+            _kept(y).reshape(len(y), self.heads, -1)
             for y in (self.query(tokens), self.key(context), self.value(context))
         )
-        mixed = jax.nn.softmax(query @ (key.mT * key.shape[-1] ** -0.5)) @ value
-        return self.output(mixed.swapaxes(0, 1).reshape(x.shape))
+        return self.output(_kept(attend(query, key, value).reshape(x.shape)))
 
 
 class _Depthwise(nnx.Module):
@@ -82,7 +80,7 @@ class _Depthwise(nnx.Module):
         self.bias = nnx.Param(weights.take("bias", width))
 
     def __call__(self, x: FeatureMap) -> FeatureMap:
-        return depthwise(x, jnp.squeeze(self.kernel[...], 2)) + self.bias[...]
+        return depthwise(x, self.kernel[:, :, 0], self.bias[...])
 
 
 class _MixFeedForward(nnx.Module):

@@ -1,27 +1,75 @@
 """The operations whose stock forms are slow, above all backwards."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float
 
 from trust_jax.models.layers import FeatureMap
 
 _Kernel = Float[Array, "3 3 channels"]
+_Bias = Float[Array, " channels"]
+
+_WEIGHTS_IN_CACHE = 2**20
 
 
-def _shifted_products(x: FeatureMap, kernel: _Kernel) -> FeatureMap:
-    height, width, _ = x.shape
-    padded = _pad(x)
-    products = (padded[i : i + height, j : j + width] * kernel[i, j] for i, j in np.ndindex(3, 3))
-    return functools.reduce(jnp.add, products)
+def attend(
+    query: Float[Array, "queries heads depth"],
+    key: Float[Array, "keys heads depth"],
+    value: Float[Array, "keys heads depth"],
+) -> Float[Array, "queries heads depth"]:
+    """Scaled dot-product attention. A CPU takes as many queries at once as fit its cache."""
+    key, value = key.transpose(1, 2, 0) * key.shape[-1] ** -0.5, value.swapaxes(0, 1)
+
+    def mix(query: Array) -> Array:
+        return (jax.nn.softmax(query.swapaxes(0, 1) @ key) @ value).swapaxes(0, 1)
+
+    count, heads, depth = query.shape
+    chunks = math.ceil(count * heads * key.shape[-1] / _WEIGHTS_IN_CACHE)
+    if jax.default_backend() != "cpu" or chunks == 1:
+        return mix(query)
+    # Not `map_chunks`, whose gradient would copy all the queries once for each chunk.
+    query = jnp.pad(query, ((0, -count % chunks), (0, 0), (0, 0))).reshape(chunks, -1, heads, depth)
+    return lax.map(jax.checkpoint(mix, prevent_cse=False), query).reshape(-1, heads, depth)[:count]
+
+
+@jax.custom_vjp
+def depthwise(x: FeatureMap, kernel: _Kernel, bias: _Bias) -> FeatureMap:
+    """A 3x3 convolution of each channel alone, zero-padded to keep the size."""
+    result = _shifted_products(_pad(x), kernel, bias)
+    if jax.default_backend() != "cpu":
+        return result
+    # Fused with the slicing of stacked weights, the sum is not vectorised: seven times slower.
+    return set_xla_metadata(result, inlineable="false")
+
+
+def _depthwise_backward(
+    inputs: tuple[FeatureMap, _Kernel], cotangent: FeatureMap
+) -> tuple[FeatureMap, _Kernel, _Bias]:
+    x, kernel = inputs
+    backwards = depthwise(cotangent, kernel[::-1, ::-1], jnp.zeros(x.shape[-1]))
+    return backwards, _kernel_gradient(x, cotangent), cotangent.reshape(-1, x.shape[-1]).sum(0)
+
+
+depthwise.defvjp(
+    lambda x, kernel, bias: (depthwise(x, kernel, bias), (x, kernel)), _depthwise_backward
+)
 
 
 def _pad(x: FeatureMap) -> FeatureMap:
     return jnp.pad(x, ((1, 1), (1, 1), (0, 0)))
+
+
+@jax.jit
+def _shifted_products(padded: FeatureMap, kernel: _Kernel, bias: _Bias) -> FeatureMap:
+    height, width = padded.shape[0] - 2, padded.shape[1] - 2
+    products = (padded[i : i + height, j : j + width] * kernel[i, j] for i, j in np.ndindex(3, 3))
+    return functools.reduce(jnp.add, products) + bias
 
 
 def _kernel_gradient(x: FeatureMap, cotangent: FeatureMap) -> _Kernel:
@@ -35,24 +83,6 @@ def _kernel_gradient(x: FeatureMap, cotangent: FeatureMap) -> _Kernel:
 
     totals = lax.fori_loop(0, height, add_row, [jnp.zeros((3, width, channels))] * 3)
     return jnp.stack([total.sum(1) for total in totals], 1)
-
-
-@jax.custom_vjp
-def depthwise(x: FeatureMap, kernel: _Kernel) -> FeatureMap:
-    """A 3x3 convolution of each channel alone, zero-padded to keep the size."""
-    return _shifted_products(x, kernel)
-
-
-def _depthwise_backward(
-    inputs: tuple[FeatureMap, _Kernel], cotangent: FeatureMap
-) -> tuple[FeatureMap, _Kernel]:
-    # Left to autodiff, whatever produced the cotangent would be fused into all nine shifts.
-    x, kernel = inputs
-    cotangent = lax.optimization_barrier(cotangent)
-    return _shifted_products(cotangent, kernel[::-1, ::-1]), _kernel_gradient(x, cotangent)
-
-
-depthwise.defvjp(lambda *inputs: (_shifted_products(*inputs), inputs), _depthwise_backward)
 
 
 def interpolation(inputs: int, outputs: int) -> Float[np.ndarray, "outputs inputs"]:

@@ -29,12 +29,11 @@ def resize_pixels(
     for axis, outputs in ((-2, shape[1]), (-3, shape[0])):
         if pixels.shape[axis] != outputs:
             indices, weights = _taps(pixels.shape[axis], outputs, resample)
-            lines = lax.optimization_barrier(jnp.moveaxis(pixels, axis, 0))
+            lines = jnp.moveaxis(pixels, axis, 0)
             weights = weights.reshape(*weights.shape, *[1] * (lines.ndim - 1))
             terms = (lines[i].astype(jnp.int32) * w for i, w in zip(indices, weights, strict=True))
             total = sum(terms, jnp.int32(1 << (_FRACTION_BITS - 1))) >> _FRACTION_BITS
-            lines = lax.optimization_barrier(total.clip(0, 255).astype(jnp.uint8))
-            pixels = jnp.moveaxis(lines, 0, axis)
+            pixels = jnp.moveaxis(total.clip(0, 255).astype(jnp.uint8), 0, axis)
     return pixels
 
 

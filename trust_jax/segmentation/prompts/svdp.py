@@ -14,6 +14,7 @@ from trust_jax.models.layers import FeatureMap
 from trust_jax.models.segformer.model import Features, Head
 from trust_jax.models.segformer.operations import resize
 from trust_jax.models.segmenter import SegmenterSpec
+from trust_jax.segmentation.probabilities import class_sum, softmax
 from trust_jax.segmentation.prompts.base import Prompt
 
 _PASSES = 10
@@ -40,9 +41,9 @@ class SparsePrompt(Prompt):
             # The head's dropout drops whole channels.
             shape = len(activations), 1, 1, activations.shape[-1]
             kept = jax.random.bernoulli(key, 1 - _DROPOUT, shape) / (1 - _DROPOUT)
-            return jax.nn.softmax(head.classify(activations * kept), -3)
+            return softmax(head.classify(activations * kept))
 
-        variance = jax.lax.map(dropped_out, jax.random.split(key, _PASSES)).var(0).sum(-3)
+        variance = class_sum(jax.lax.map(dropped_out, jax.random.split(key, _PASSES)).var(0))
         uncertainty = resize(variance, self.offsets[...].shape[1:])
         flat = uncertainty.reshape(len(uncertainty), -1)
         _, places = jax.lax.top_k(flat, max(round(_PIXEL_SHARE * flat.shape[1]), 1))
