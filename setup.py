@@ -15,10 +15,10 @@ TEST = [
     "pytest",
     "pytest-xdist",
     "ruff~=0.17.8",
-    "scipy",
     "torch==2.13.0",
     "trackers~=2.6.1",
     "transformers==5.27.1",
+    "uv>=0.14",
 ]
 
 setup(

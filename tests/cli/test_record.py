@@ -147,10 +147,10 @@ def test_two_hosts_of_two_devices_record_what_one_device_does(record, data_set):
     hosts = [start_cli("record", *flags, f"--process_id={i}", **environment) for i in range(2)]
     try:
         printed = [host.communicate(timeout=300)[0] for host in hosts]  # Gloo prints there too.
-    work = [json.loads(re.findall("{.*}", text)[-1]) for text in printed]
     finally:
         for host in hosts:
             host.kill()
+    work = [json.loads(re.findall("{.*}", text)[-1]) for text in printed]
     assert [host.returncode for host in hosts] == [0, 0]
     assert work == [{"frames": 3 + 5 + 7, "devices": 2}, {"frames": 4 + 6, "devices": 2}]
     record(data_set, "--out=single")

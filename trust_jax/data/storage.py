@@ -16,9 +16,9 @@ def check_version(source: object, version: object, supported: int) -> None:
     """Refuses a stored format that this release cannot read."""
     if not isinstance(version, int | float):
         raise InputError(f"{source}: the version must be a number, not {version!r}.")
-    if version != supported:
+    if version not in range(1, supported + 1):
         raise InputError(
-            f"{source} has format version {version!r}, and this release reads version "
+            f"{source} has format version {version!r}, and this release reads up to "
             f"{supported}. If a newer release wrote it, upgrade trust-jax."
         )
 

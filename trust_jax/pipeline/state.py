@@ -13,10 +13,11 @@ import numpy as np
 from trust_jax.data import npz
 from trust_jax.data.storage import check_version
 from trust_jax.errors import InputError
+from trust_jax.pipeline.state_migration import from_version_1
 
 State = TypeVar("State")
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY, _STATIC_KEY = "state_version", "static_values"
 
 
@@ -43,12 +44,15 @@ def state_arrays(state: Any) -> dict[str, np.ndarray]:
 
 def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -> State:
     """Undoes `state_arrays`, given the arrays that are stored in `path`."""
-    stored = dict(arrays)
+    stored: dict[str, npz.AnyArray] = dict(arrays)
     if _VERSION_KEY not in stored:
         raise InputError(f"{path} is not a saved state.")
-    check_version(path, stored.pop(_VERSION_KEY).read().tolist(), VERSION)
-    static = stored.pop(_STATIC_KEY).read().tolist() if _STATIC_KEY in stored else []
+    version = npz.whole(stored.pop(_VERSION_KEY)).tolist()
+    check_version(path, version, VERSION)
+    static = npz.whole(stored.pop(_STATIC_KEY)).tolist() if _STATIC_KEY in stored else []
     expected = _named_leaves(like)
+    if version == 1:
+        stored = from_version_1(stored, expected)
     for name in sorted(stored.keys() | expected.keys()):
         found, wanted = _describe(stored.get(name)), _describe(expected.get(name))
         if found != wanted:
@@ -59,7 +63,7 @@ def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -
     for found, wanted in itertools.zip_longest(static, _static_values(jax.tree.structure(like))):
         if found != wanted:
             raise InputError(f"{path} was saved with a setting of {found}, which here is {wanted}.")
-    leaves = [jnp.asarray(stored[name].read()) for name in expected]
+    leaves = [jnp.asarray(npz.whole(stored[name])) for name in expected]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
