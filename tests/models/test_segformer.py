@@ -89,7 +89,7 @@ def test_the_default_model_matches_transformers(tmp_path):
 def test_attention_in_chunks_and_its_gradients_match_torch():
     generator = torch.Generator().manual_seed(0)
     query, key, value, cotangent = (
-        torch.randn(rows, 2, 4, generator=generator) for rows in (1201, 900, 900, 1201)
+        torch.randn(rows, 2, 4, generator=generator) for rows in (2051, 300, 300, 2051)
     )
     inputs = query, key, value
     expected = torch.nn.functional.scaled_dot_product_attention(
@@ -110,7 +110,7 @@ def test_pixels_are_resized_exactly_as_pillow_does(shape, resample):
     np.testing.assert_array_equal(resized, expected)
 
 
-@pytest.mark.parametrize("shape", [(23, 31), (4, 5)])
+@pytest.mark.parametrize("shape", [(53, 31), (4, 5)])
 def test_masks_come_from_torchs_bilinear_logits(shape):
     logits = torch.randn(2, 6, 7, 9, generator=torch.Generator().manual_seed(0))
     expected = torch.nn.functional.interpolate(logits, shape, mode="bilinear").softmax(1).max(1)

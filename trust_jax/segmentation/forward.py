@@ -9,9 +9,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from trust_jax.models.segformer.model import Features, Logits, Segformer
 from trust_jax.models.segformer.operations import resize
+from trust_jax.models.segformer.probabilities import log_softmax, softmax
 from trust_jax.models.segmenter import Segmenter
 from trust_jax.segmentation.normalisation import Statistics, normalise
-from trust_jax.segmentation.probabilities import log_softmax, softmax
 from trust_jax.segmentation.prompts import Prompt
 from trust_jax.segmentation.state import State
 from trust_jax.segmentation.views import VIEWS, Images, distorted

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from trust_jax.models.segformer.model import Logits
-from trust_jax.segmentation.probabilities import CLASS_AXIS, PerPixel, class_sum, softmax
+from trust_jax.models.segformer.probabilities import CLASS_AXIS, PerPixel, class_sum, softmax
 
 Labels = Int[Array, "batch rows columns"]
 """Class ids. Any other value is void."""

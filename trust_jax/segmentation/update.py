@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from trust_jax.models.segformer.model import Logits
 from trust_jax.models.segformer.operations import resize
+from trust_jax.models.segformer.probabilities import CLASS_AXIS, confidence, log_softmax, softmax
 from trust_jax.segmentation.forward import Model, Pass
 from trust_jax.segmentation.objectives import OBJECTIVES, Labels, cross_entropy, region_weights
-from trust_jax.segmentation.probabilities import CLASS_AXIS, confidence, log_softmax, softmax
 from trust_jax.segmentation.settings import MethodSettings
 from trust_jax.segmentation.state import Learned, State, Trained, optimiser
 from trust_jax.segmentation.views import Images, Pixels

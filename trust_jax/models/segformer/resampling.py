@@ -1,17 +1,20 @@
 """Resizing at the picture's own size, on the device: pixels on the way in, masks on the way out."""
 
 import math
+from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 from PIL.Image import Resampling
 
-from trust_jax.models.segformer.operations import interpolation
+from trust_jax.models.layers import take_rows
+from trust_jax.models.loops import map_chunks
+from trust_jax.models.segformer.operations import interpolation, unfused
+from trust_jax.models.segformer.probabilities import CLASS_AXIS, confidence
 
 _FRACTION_BITS = 22  # Pillow's.
+_ROWS_AT_ONCE = 24
 
 
 def _cubic(x: np.ndarray) -> np.ndarray:
@@ -52,29 +55,28 @@ def _taps(
 
 
 def best_classes(
-    logits: Float[Array, "*batch classes rows columns"], shape: tuple[int, int]
-) -> tuple[Int[Array, "*batch height width"], Float[Array, "*batch height width"]]:
+    logits: Float[Array, "batch classes rows columns"], shape: tuple[int, int]
+) -> tuple[Int[Array, "batch height width"], Float[Array, "batch height width"]]:
     """Returns the argmax of the resized logits and its probability.
 
-    It takes a class at a time, so that memory does not grow with their number.
+    A CPU takes a few rows at a time, and never holds all logits at the picture's size.
     """
-    rows, columns = logits.shape[-2:]
-    down = interpolation(rows, shape[0])
+    (batch, classes, rows, columns), (height, width) = logits.shape, shape
+    down, across = interpolation(rows, height), interpolation(columns, width)
     above = (down > 0).argmax(1)
-    below, share = np.minimum(above + 1, rows - 1), down[np.arange(shape[0]), above, None]
-    with jax.default_matmul_precision("highest"):
-        widened = jnp.moveaxis(logits, -3, 0) @ interpolation(columns, shape[1]).T
+    taps = above, np.minimum(above + 1, rows - 1), down[np.arange(height), above, None]
+    lines = jnp.moveaxis(logits, 2, 0).reshape(-1, columns)
+    widened = jnp.matmul(lines, across.T, precision="highest").reshape(rows, -1)
 
-    def resized(label: Array | int) -> Array:
-        return share * widened[label][..., above, :] + (1 - share) * widened[label][..., below, :]
+    def per_pixel(reduce: Callable[[Array], Array]) -> Array:
+        def band(*taps: Array) -> Array:
+            blended = unfused(_blend_rows, widened, *taps).reshape(-1, classes, 1, width)
+            return reduce(blended).reshape(-1, batch, width)
 
-    def compare(label: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        top, mask = best
-        return jnp.maximum(top, resized(label)), jnp.where(resized(label) > top, label, mask)
+        return map_chunks(band, *taps, chunk_size=_ROWS_AT_ONCE).swapaxes(0, 1)
 
-    first = resized(0)
-    top, mask = lax.fori_loop(1, len(widened), compare, (first, jnp.zeros(first.shape, jnp.int32)))
-    total = lax.fori_loop(
-        0, len(widened), lambda label, total: total + jnp.exp(resized(label) - top), 0 * top
-    )
-    return mask, 1 / total
+    return per_pixel(lambda band: band.argmax(CLASS_AXIS)), per_pixel(confidence)
+
+
+def _blend_rows(table: Array, above: Array, below: Array, share: Array) -> Array:
+    return share * take_rows(table, above) + (1 - share) * take_rows(table, below)

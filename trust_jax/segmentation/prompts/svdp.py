@@ -13,8 +13,8 @@ from trust_jax.models.checkpoint import Weights
 from trust_jax.models.layers import FeatureMap
 from trust_jax.models.segformer.model import Features, Head
 from trust_jax.models.segformer.operations import resize
+from trust_jax.models.segformer.probabilities import class_sum, softmax
 from trust_jax.models.segmenter import SegmenterSpec
-from trust_jax.segmentation.probabilities import class_sum, softmax
 from trust_jax.segmentation.prompts.base import Prompt
 
 _PASSES = 10

@@ -17,7 +17,8 @@ CLASS_AXIS = 1
 
 def class_sum(values: Logits) -> PerPixel:
     batch, classes, *grid = values.shape
-    return (jnp.ones((batch, 1, classes)) @ values.reshape(batch, classes, -1)).reshape(-1, *grid)
+    ones, columns = jnp.ones((batch, 1, classes), values.dtype), values.reshape(batch, classes, -1)
+    return jnp.matmul(ones, columns, precision="highest").reshape(batch, *grid)
 
 
 def softmax(logits: Logits) -> Logits:
