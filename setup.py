@@ -15,6 +15,7 @@ TEST = [
     "pytest",
     "pytest-xdist",
     "ruff~=0.17.8",
+    "scalabel==0.3.1",
     "torch==2.13.0",
     "trackers~=2.6.1",
     "transformers==5.27.1",

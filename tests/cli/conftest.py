@@ -41,3 +41,13 @@ def video(tmp_path, monkeypatch):
     """Twelve frames of squares, in a working folder of their own."""
     monkeypatch.chdir(tmp_path)
     return write_video(tmp_path / "vidéo 1.mp4", squares(12))
+
+
+@pytest.fixture
+def detect(cli, detector, video):
+    def detect(*arguments, inputs=(video,), out="out", status=0):
+        found, error = cli("detect", *inputs, f"--out={out}", "--model=squares", *arguments)
+        assert found == status, error
+        return error
+
+    return detect

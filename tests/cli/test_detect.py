@@ -1,5 +1,4 @@
 import json
-import signal
 from pathlib import Path
 
 import filelock
@@ -9,50 +8,19 @@ import pytest
 
 from tests.pipeline.fakes import (
     SPEC,
+    assert_same_results,
     contents,
     raising,
     read_lines,
     recording_arrays,
     squares,
-    start_cli,
     write_video,
 )
 from trust_jax import InputError, read_video
 from trust_jax.evaluation.predictions import Predictions
-from trust_jax.pipeline import replay
 from trust_jax.pipeline.drawing import colour_of
-from trust_jax.pipeline.results_writer import ResultsWriter
 
 OUT = Path("out")
-
-
-@pytest.fixture
-def detect(cli, detector, video):
-    def detect(*arguments, inputs=(video,), out=OUT, status=0):
-        found, error = cli("detect", *inputs, f"--out={out}", "--model=squares", *arguments)
-        assert found == status, error
-        return error
-
-    return detect
-
-
-def assert_same_results(
-    folder,
-    other,
-    names=(
-        "detections.jsonl",
-        "boxes.npy",
-        "run.json",
-        "timeline.npy",
-        "tracks.csv",
-        "summary.json",
-    ),
-):
-    for name in names:
-        assert Path(folder, name).read_bytes() == Path(other, name).read_bytes(), name
-    if Path(other, "annotated.mp4").exists():
-        videos = ([i for _, i in read_video(Path(f, "annotated.mp4"))] for f in (folder, other))
-        np.testing.assert_allclose(*videos, atol=8)
 
 
 def test_a_video_gives_tracked_boxes_and_an_annotated_video(detect):
@@ -161,6 +129,14 @@ def test_a_settings_file_sets_the_method_and_its_settings(detect, content):
         (["--settings=newer.json"], 1, "version 2"),
         (["--settings=twice.json"], 1, "given 2 times"),
         (["--threshold=50"], 2, "from 0 to 1"),
+        (["--class_thresholds=red"], 2, "car:0.5"),
+        (["--class_thresholds=red:50"], 2, "from 0 to 1"),
+        (["--class_thresholds=red:0.1,red:0.2"], 2, "twice"),
+        (["--classes=red", "--class_thresholds=rde:0.5"], 1, "Nearest: 'red'"),
+        (["--classes_file=missing.txt"], 1, "missing.txt"),
+        (["--classes_file=junk.mp4", "--classes=a"], 2, "Choose one"),
+        (["--tile_size=0"], 2, "tile_size"),
+        (["lavfi:color"], 1, "must be the only input"),
         (["--fps=nan"], 2, "positive"),
         (["--detect_every=0"], 2, "detect_every"),
         (["--resume", "--overwrite"], 2, "Choose one"),
@@ -200,74 +176,6 @@ def test_results_are_replaced_only_on_request_and_by_a_run_that_works(detect, de
     assert not (OUT / "annotated.mp4").exists() and not (OUT / "metrics.json").exists()
 
 
-@pytest.mark.parametrize("every", ["--detect_every=1", "--detect_every=4"])
-def test_resuming_after_ctrl_c_equals_an_uninterrupted_run(detect, detector, every):
-    detect(every, out="whole")
-    all_times, detector.times = detector.times, []
-    detector.before_frame = raising(KeyboardInterrupt(), at=0.75)
-    assert "--resume" in detect(every, status=130)
-    assert (
-        Predictions.from_folder(OUT).num_frames == len(list(read_video(OUT / "annotated.mp4"))) == 8
-    )
-    detector.before_frame = lambda time: None
-    for _ in range(2):  # The second finds nothing left to do.
-        detect(every, "--resume")
-        assert_same_results(OUT, "whole")
-        assert detector.times == all_times
-
-
-def test_resuming_after_kill_9_equals_an_uninterrupted_run(detect, detector, video):
-    process = start_cli("detect", video, "--out=out", KILL_AT="0.95")
-    process.communicate()
-    assert process.returncode == -signal.SIGKILL
-    assert len(read_lines(OUT)) > Predictions.from_folder(OUT).num_frames == 1
-    with (OUT / "detections.jsonl").open("a") as file:
-        file.write('{"frame": 9, "ti')
-    detect("--resume")
-    assert detector.times[0] == 0.1
-    detect(out="whole")
-    assert_same_results(OUT, "whole")
-
-
-def test_a_replay_resumes_after_a_full_disk(detect, monkeypatch):
-    np.savez("r.npz", **recording_arrays(150))
-    detect(inputs=["r.npz"], out="whole")
-    write = ResultsWriter.write
-
-    def write_until_full(self, *arguments):
-        if self.num_frames == 140:
-            raise OSError(28, "No space left on device")
-        return write(self, *arguments)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(ResultsWriter, "write", write_until_full)
-        assert "No space left" in detect(inputs=["r.npz"], status=1)
-    assert Predictions.from_folder(OUT).num_frames == 2 * replay.chunk_length(SPEC)
-    detect("--resume", inputs=["r.npz"])
-    assert_same_results(OUT, "whole")
-
-
-def test_a_trial_can_be_extended_but_not_with_other_input_or_settings(detect):
-    detect("--max_frames=5")
-    before = contents(OUT)
-    Path("s.json").write_text('{"nms_iou": 0.55}')
-    for flag, message in {
-        "--method=vanilla": "method=",
-        "--settings=s.json": "nms_iou=",
-        "--threshold=0.1": "threshold=",
-        "--detect_every=2": "detect_every=",
-        "--size=64": "size=",
-        "--max_frames=3": "already has 5 frames",
-    }.items():
-        assert message in detect("--resume", flag, status=1)
-    other = write_video(Path("other.mp4"), squares(12)[::-1])
-    assert "another input" in detect("--resume", inputs=[other], status=1)
-    assert contents(OUT) == before
-    detect("--resume")
-    detect("--resume", out="whole")
-    assert_same_results(OUT, "whole")
-
-
 def test_exposure_is_the_default_method_s_and_a_replay_inherits_it(detect, cli):
     fog = write_video(
         Path("fog.mp4"), squares(4) // 4 + 130
@@ -294,3 +202,29 @@ def test_offline_fills_in_skipped_frames_and_keeps_the_video_whole(detect):
     assert [box["box"][0] for box in red] == pytest.approx(range(10, 34, 2), abs=1)
     assert len(list(read_video(OUT / "annotated.mp4"))) == 12
     assert "vanilla has none" in detect("--offline", "--method=vanilla", out="x", status=1)
+
+
+def test_each_class_may_have_its_own_threshold(detect):
+    names = ["a:b", "speed = 30", "Traffic light, red"]
+    scores = np.full((2, 3), 0.6)
+    probs = np.tile(np.eye(3), (2, 1, 1))
+    np.savez("r.npz", **recording_arrays(2, class_names=names, scores=scores, class_probs=probs))
+
+    def shown(*flags):
+        detect("--method=vanilla", "--overwrite", *flags, inputs=["r.npz"])
+        return [box["label"] for box in read_lines(OUT)[1]["detections"]]
+
+    assert shown("--threshold=0.5", "--class_thresholds=a:b:0.7,speed = 30=.6") == names[1:]
+    weak = Path(OUT, "boxes.npy").read_bytes()
+    assert shown("--threshold=1", '--class_thresholds="traffic_light, RED: 0.2",') == names[2:]
+    assert Path(OUT, "boxes.npy").read_bytes() == weak
+    run = json.loads((OUT / "run.json").read_text())
+    assert (run["threshold"], run["class_thresholds"]) == (1, {names[2]: 0.2})
+
+
+def test_the_summary_counts_tracks_and_compares_scores(detect):
+    detect("--noexposure")
+    summary = json.loads((OUT / "summary.json").read_text())
+    assert summary["per_class"]["red"] == {"tracks": 1, "first_time": 0, "last_time": 1.1}
+    assert summary["tracks"] == 2 and summary["per_class"]["blue"]["first_time"] >= 0.6
+    assert summary["confidence"]["detector_score"][0] == pytest.approx(250 / 256, abs=0.01)

@@ -40,6 +40,18 @@ def test_map_ignores_the_threshold_and_hota_follows_it(data, tmp_path):
     assert low["hota"] > high["hota"] > 0
 
 
+def test_hota_follows_each_class_s_own_threshold(data, tmp_path):
+    def hota(name, **flags):
+        out = run_detect(data, tmp_path / name, method="tracking", **flags)
+        report = evaluate(out, data / "clips/clip0/labels.json", Options())
+        return {name: figures["hota"] for name, figures in report["per_class"].items()}
+
+    low, high = hota("low", threshold=0.0), hota("high", threshold=0.9)
+    mixed = hota("mixed", threshold=0.0, class_thresholds={"Person": 0.9})
+    assert mixed == {"car": low["car"], "person": high["person"]}
+    assert mixed not in (low, high)
+
+
 def test_only_the_frames_that_ran_count_and_no_tracks_score_0(data, tmp_path):
     report = evaluate(run_detect(data, tmp_path, max_frames=5), data / "clips", Options())
     expected = stock_pycocotools((scene_labels(5), Predictions.from_folder(tmp_path)))

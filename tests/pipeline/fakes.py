@@ -3,11 +3,16 @@
 `python -m tests.pipeline.fakes ARGUMENTS` is that CLI in a process of its own.
 """
 
+import contextlib
+import http.server
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
+import unittest.mock
+from base64 import b64encode
 from fractions import Fraction
 from pathlib import Path
 
@@ -16,6 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trust_jax import read_video
 from trust_jax.types import SATURATING, DetectorSpec, FrameOutputs
 
 SPEC = DetectorSpec(("red", "grün", "blue"), 3, 4, SATURATING)
@@ -99,6 +105,43 @@ def write_video(path, images, times=None, *, rotation=0, hflip=False, options=No
     return path
 
 
+@contextlib.contextmanager
+def piped(path):
+    """Gives a named pipe, down which another process sends the file and then ends it."""
+    pipe = path.with_name("pipe")
+    os.mkfifo(pipe)
+    with subprocess.Popen(["sh", "-c", 'cat "$0" > "$1"', path, pipe]) as sender:
+        try:
+            yield pipe
+        finally:
+            sender.kill()
+
+
+@contextlib.contextmanager
+def served(path, login):
+    """Serves the file on the loopback interface to `login`, USER:PASSWORD, and gives the host."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            allowed = self.headers["Authorization"] == f"Basic {b64encode(login.encode()).decode()}"
+            self.send_response(200 if allowed else 401)
+            self.send_header("WWW-Authenticate", 'Basic realm="camera"')
+            self.send_header("Content-Length", str(path.stat().st_size * allowed))
+            self.end_headers()
+            self.wfile.write(path.read_bytes() * allowed)
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            with unittest.mock.patch.dict(os.environ, no_proxy="127.0.0.1"):
+                yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 def recording_arrays(frames=5, queries=3, **changes):
     """The arrays of a valid recording. A change of None leaves that array out."""
     rng = np.random.default_rng(0)
@@ -125,6 +168,25 @@ def start_cli(*arguments, **environment):
 
 def read_lines(folder):
     return [json.loads(line) for line in (folder / "detections.jsonl").read_bytes().splitlines()]
+
+
+def assert_same_results(
+    folder,
+    other,
+    names=(
+        "detections.jsonl",
+        "boxes.npy",
+        "run.json",
+        "timeline.npy",
+        "tracks.csv",
+        "summary.json",
+    ),
+):
+    for name in names:
+        assert Path(folder, name).read_bytes() == Path(other, name).read_bytes(), name
+    if Path(other, "annotated.mp4").exists():
+        videos = ([i for _, i in read_video(Path(f, "annotated.mp4"))] for f in (folder, other))
+        np.testing.assert_allclose(*videos, atol=8)
 
 
 def contents(folder):

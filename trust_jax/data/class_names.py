@@ -52,7 +52,8 @@ def _from_json(content: str, path: Path) -> list[str]:
 
 def _from_lines(content: str, path: Path) -> list[str]:
     """Takes what a spreadsheet saves of one column, and refuses what may be more than names."""
-    names, numbers = [], []
+    names: list[str] = []
+    numbers = []
     for number, line in enumerate(content.splitlines(), start=1):
         line = line.strip(" \t,;\N{NO-BREAK SPACE}\N{BYTE ORDER MARK}")
         if not line.strip('",; ') or line.startswith("# "):

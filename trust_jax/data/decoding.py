@@ -11,7 +11,8 @@ from av.container import InputContainer
 from trust_jax.data.images import check_frame_size
 from trust_jax.types import Image
 
-_END_TOLERANCE = 0.5  # Seconds by which a whole video may fall short of its declared length.
+LENGTH_TOLERANCE = 0.5
+"""Seconds by which a whole video may differ from its declared length."""
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def decode(
                     start, end = min(start, frame.time), max(end, frame.time + shown_for)
                 count += 1
                 yield frame
-    if count and (damaged or 0 < end - start < duration - _END_TOLERANCE):
+    if count and (damaged or 0 < end - start < duration - LENGTH_TOLERANCE):
         message = "%s is truncated or damaged: it stopped after %d frames, at %.2f s."
         logger.warning(message, name, count, max(end - start, 0))
     elif count and first_damage is not None:

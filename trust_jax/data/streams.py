@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any, TypeVar
@@ -81,10 +81,30 @@ def timed_by_arrival(frames: Iterator[Frame]) -> Iterator[tuple[float, Frame]]:
         yield now - first, frame
 
 
-def in_real_time(
+def keeping_up(
+    frames: Iterator[tuple[float, Frame]], name: str, started: float, declared: float
+) -> Iterator[tuple[float, Frame]]:
+    """Yields every frame of the `declared` seconds, and after those always the newest.
+
+    A file sent down a pipe declares its whole length, and a camera none or its first fragment's.
+
+    Args:
+        frames: With their times.
+        name: For messages.
+        started: When the source was opened, by `time.monotonic`.
+        declared: Negative if the source declares no length.
+    """
+    for time, frame in frames:
+        if time > declared:
+            yield from _newest((time, frame), _in_real_time(frames, started), name)
+            return
+        yield time, frame
+
+
+def _in_real_time(
     frames: Iterator[tuple[float, Frame]], started: float
 ) -> Iterator[tuple[float, Frame]]:
-    """Holds back frames that arrive early, as a player does. `started` is `monotonic` time 0."""
+    """Holds back frames that arrive early, as a player does."""
     for time, frame in frames:
         early = started + time / _MAX_SPEED - monotonic()
         started -= max(early - _MAX_PAUSE_SECONDS, 0)  # The source's clock jumped ahead.
@@ -92,10 +112,8 @@ def in_real_time(
         yield time, frame
 
 
-def newest(frames: Iterator[Frame], name: str) -> Generator[Frame, None, None]:
-    """Yields the first of `frames` and then always the newest, while a thread keeps reading."""
-    if (first := next(frames, None)) is None:
-        return
+def _newest(first: Frame, frames: Iterator[Frame], name: str) -> Iterator[Frame]:
+    """Yields `first` and then always the newest of `frames`, which a thread keeps reading."""
     changed, unwanted = threading.Condition(), threading.Event()
     latest: list[Frame] = []
     dropped, ended, failure = 0, False, None

@@ -12,7 +12,7 @@ import av
 
 from trust_jax.data import decoding
 from trust_jax.data.images import IMAGE_SUFFIXES, check_frame_size, list_files, read_image
-from trust_jax.data.streams import Stream, in_real_time, newest, parse_input, timed_by_arrival
+from trust_jax.data.streams import Stream, keeping_up, parse_input, timed_by_arrival
 from trust_jax.errors import InputError
 from trust_jax.types import Image
 
@@ -116,16 +116,21 @@ def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | No
         duration = (container.duration or 0) / av.time_base
 
     decoded = decoding.decode(container, stream, name, duration, own_fps)
-    is_live = isinstance(source, Stream) and not source.every_frame and duration <= 0
+    may_be_live = isinstance(source, Stream) and not source.every_frame
     frames: Iterator[tuple[float, av.VideoFrame]]
     if fps is not None:
         frames = ((index / fps, frame) for index, frame in enumerate(decoded))
-    elif is_live and container.format.flags & av.format.Flags.no_timestamps.value:
+    elif (
+        may_be_live
+        and duration <= 0
+        and container.format.flags & av.format.Flags.no_timestamps.value
+    ):
         frames = timed_by_arrival(decoded)  # FFmpeg would make up 25 frames a second.
     else:
         frames = decoding.timed(decoded, own_fps)
-    if is_live:
-        frames = newest(in_real_time(frames, started), name)
+    if may_be_live:
+        declared = (duration + decoding.LENGTH_TOLERANCE) * own_fps / (fps or own_fps)
+        frames = keeping_up(frames, name, started, declared if duration > 0 else -1)
     length = stream.frames or round(duration * own_fps)
     return Video(decoding.pictures(frames, name), fps or own_fps, length if length > 0 else None)
 

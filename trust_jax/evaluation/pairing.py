@@ -38,8 +38,7 @@ class Pairing:
         """Returns each of the results `folders` with its labels."""
         paired: dict[str, LabelledRun] = {}
         for folder in folders:
-            run = results.read_run(folder)
-            source = Path(run.get("input", folder))
+            run, source = results.read_run(folder), input_of(folder)
             name = _video_name(folder, source, label_set, is_alone=len(folders) == 1)
             if name in paired:
                 raise InputError(f"{folder} is a second run on {name}. Give one method's folder.")
@@ -78,6 +77,11 @@ def find_runs(folder: Path) -> list[Path]:
         if not results.read_run(run).get("complete", True):
             logger.warning("%s did not finish; taking the frames that ran.", run)
     return runs
+
+
+def input_of(folder: Path) -> Path:
+    """Returns what a run read, as its command line named it."""
+    return Path(results.read_run(folder).get("input", folder))
 
 
 def picture_names(source: Path) -> list[str]:

@@ -16,7 +16,7 @@ from trust_jax.pipeline import results
 from trust_jax.pipeline.checkpoint import Checkpoint, load_checkpoint
 
 # What may differ between a run and the one that resumes it.
-_FREE_KEYS = ("input", "max_frames", "versions")
+_FREE_KEYS = ("input", "max_frames", "versions", "given_settings")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,14 @@ class Destination:
             return False
         earlier = results.read_run(self.folder)
         return bool(earlier.get("complete")) and earlier.get("max_frames") == run["max_frames"]
+
+    def defaults(self) -> dict[str, Any]:
+        """Returns the settings that the run to resume took by default: an upgrade may differ."""
+        if not (self.resume and (self.folder / results.RUN).exists()):
+            return {}
+        earlier = results.read_run(self.folder)
+        given = earlier["given_settings"]
+        return {name: value for name, value in earlier["settings"].items() if name not in given}
 
     def restore(self, state: Any, run: Mapping[str, Any]) -> Checkpoint:
         """Returns where to start from, given the initial `state`."""
@@ -82,8 +90,8 @@ class Destination:
         self._check_length(earlier["frames"], run)
         found = _flatten(earlier)
         for key, value in _flatten(json.loads(json.dumps(run))).items():
-            if found.get(key) != value:
-                change = difference(key, found.get(key), value)
+            if found.get(key, value) != value:  # What an earlier release did not note is let pass.
+                change = difference(key, found[key], value)
                 raise InputError(
                     f"Cannot resume {self.folder}: it was run with "
                     f"{'another input' if key == 'input_fingerprint' else change}."

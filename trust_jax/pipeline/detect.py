@@ -1,5 +1,6 @@
 """The main job: videos, streams or recordings in, a folder of results for each out."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
@@ -94,7 +95,9 @@ def _describe(source: Source, options: Options) -> dict[str, Any]:
 
 def _run(source: Source, destination: Destination, run: dict[str, Any], options: Options) -> int:
     spec = source.spec
-    adapter = make_adapter(options.method, **options.settings)
+    known = settings_of(make_adapter(options.method, **options.settings).init(spec))
+    earlier = {name: value for name, value in destination.defaults().items() if name in known}
+    adapter = make_adapter(options.method, **{**earlier, **options.settings})
     state = adapter.init(spec)
     settings = settings_of(state)
     run = run | {
@@ -103,7 +106,9 @@ def _run(source: Source, destination: Destination, run: dict[str, Any], options:
         if options.threshold is None
         else options.threshold,
         "class_thresholds": spelled_as(spec.class_names, options.class_thresholds),
+        "score_scale": dataclasses.astuple(spec.score_scale),
         "settings": settings,
+        "given_settings": sorted(options.settings),
     }
     destination.check(run)
     if destination.is_finished(run):

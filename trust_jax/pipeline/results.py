@@ -24,7 +24,16 @@ METRICS = "metrics.json"
 SUMMARY, TRACKS, PLOT = SUMMARY_FILES = "summary.json", "tracks.csv", "summary.png"
 FILES = (CHECKPOINT, RUN, DETECTIONS, BOXES, TIMELINE, VIDEO, METRICS, *SUMMARY_FILES)
 
-_OPTIONAL = {"tile_size": 0, "class_thresholds": {}}  # What `run.json` means by lacking them.
+_KINDS: dict[str, Any] = {
+    "classes": list,
+    "threshold": (int, float),
+    "frames": int,
+    "class_thresholds": dict,
+    "settings": dict,
+    "given_settings": list,
+}
+# What `run.json` means by lacking them.
+_OPTIONAL = {"tile_size": 0, "class_thresholds": {}, "settings": {}, "given_settings": []}
 
 BOX = np.dtype(
     [("frame", "<i4"), ("box", "<f4", 4), ("score", "<f4"), ("label", "<u2"), ("track_id", "<i4")]
@@ -67,9 +76,8 @@ def read_run(folder: Path) -> dict[str, Any]:
     run = read_json_object(path)
     check_version(path, run.get("version"), VERSION)
     run = _OPTIONAL | run
-    kinds = {"classes": list, "threshold": (int, float), "class_thresholds": dict, "frames": int}
-    for key, kind in kinds.items():
-        if not isinstance(run.get(key), kind):  # type: ignore[arg-type]
+    for key, kind in _KINDS.items():
+        if not isinstance(run.get(key), kind):
             raise InputError(f"{path} is damaged: {key!r} is {run.get(key)!r}.")
     return run
 

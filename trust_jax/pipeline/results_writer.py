@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from trust_jax.data.storage import sync
 from trust_jax.errors import InputError
-from trust_jax.pipeline import results
+from trust_jax.pipeline import results, thresholds
 from trust_jax.pipeline.growing_array import GrowingArray, open_records
 from trust_jax.pipeline.steps import Step
 from trust_jax.types import Detections
@@ -64,7 +64,7 @@ class ResultsWriter:
         """Yields what `write` returned for each frame so far."""
         self.commit()
         for boxes in results.frame_boxes(self._folder, self.num_frames):
-            yield boxes[boxes["score"] >= self._thresholds[boxes["label"]]]
+            yield thresholds.shown(boxes, self._thresholds)
 
     def commit(self) -> None:
         """Puts everything written so far on disk."""

@@ -14,7 +14,7 @@ from trust_jax.data.class_names import abridged
 from trust_jax.data.storage import atomic_write, read_json_object
 from trust_jax.pipeline import results
 from trust_jax.pipeline.growing_array import open_records, read_blocks
-from trust_jax.pipeline.thresholds import thresholds_of
+from trust_jax.pipeline.thresholds import shown, thresholds_of
 
 VERSION = 1
 
@@ -74,7 +74,7 @@ def describe_tracks(folder: Path) -> list[str]:
 def _shown_boxes(folder: Path, run: Mapping[str, Any]) -> Iterator[np.ndarray]:
     thresholds = thresholds_of(run)
     for boxes in results.box_blocks(folder, run["frames"]):
-        yield boxes[(boxes["track_id"] >= 0) & (boxes["score"] >= thresholds[boxes["label"]])]
+        yield shown(boxes[boxes["track_id"] >= 0], thresholds)
 
 
 def _tracks(blocks: Iterator[np.ndarray]) -> np.ndarray:

@@ -29,3 +29,8 @@ def thresholds_of(run: Mapping[str, Any]) -> Float[np.ndarray, " classes"]:
     own = run["class_thresholds"]
     # In the scores' own type, so that a score of exactly the threshold is shown.
     return np.array([own.get(name, run["threshold"]) for name in run["classes"]], np.float32)
+
+
+def shown(boxes: np.ndarray, thresholds: Float[np.ndarray, " classes"]) -> np.ndarray:
+    """Returns the `BOX` records that reach the threshold of their class."""
+    return boxes[boxes["score"] >= thresholds[boxes["label"]]]

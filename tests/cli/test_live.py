@@ -1,0 +1,75 @@
+import json
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.pipeline.fakes import contents, read_lines, served, squares, write_video
+from trust_jax import load_recording, read_video
+from trust_jax.pipeline.interruption import until_interrupted
+
+OUT = Path("out")
+CAMERA = "lavfi:color=red:size=160x120:rate=100"
+
+
+def lagging_until(detector, frames, number=signal.SIGINT):
+    """Makes the detector slower than the camera, and sends a signal during its last frame."""
+
+    def before_frame(time):
+        threading.Event().wait(0.05)
+        if len(detector.times) == frames - 1:
+            signal.raise_signal(number)
+
+    detector.before_frame = before_frame
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_ends_a_live_run_with_whole_outputs(detect, detector, caplog, number):
+    handler = signal.getsignal(number)
+    lagging_until(detector, 6, number)
+    detect("--noexposure", inputs=[CAMERA])
+    times = [line["time"] for line in read_lines(OUT)]
+    assert times == pytest.approx(detector.times) and len(times) == 6 < 100 * times[-1]
+    assert [time for time, _ in read_video(OUT / "annotated.mp4")] == pytest.approx(times)
+    assert json.loads((OUT / "run.json").read_text())["complete"]
+    assert (OUT / "summary.png").exists() and "dropped" in caplog.text
+    assert signal.getsignal(number) == handler
+
+
+def test_ctrl_c_ends_a_live_recording_whole(cli, detector, video):
+    lagging_until(detector, 4)
+    assert cli("record", CAMERA, "--out=r.npz", "--model=squares", "--every_frame")[0] == 0
+    np.testing.assert_allclose(load_recording("r.npz").times, np.arange(4) / 100)
+
+
+def test_ctrl_c_ends_the_wait_for_a_silent_camera_and_a_second_one_raises():
+    def silent():
+        yield "first"
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("The wait went on.")
+
+    with until_interrupted(silent()) as frames:
+        assert list(frames) == ["first"]
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_a_password_reaches_no_file_and_no_message(cli, detect, caplog):
+    with served(write_video(Path("v.mkv"), squares(5)), "me:secret") as host:
+        url = f"http://me:secret@{host}/secret/v.mkv?key=secret"
+        said = [
+            detect(inputs=[url]),
+            detect(inputs=[url], status=1),
+            detect("--resume", inputs=[url], status=1),
+            detect("--offline", inputs=[url], out="other", status=1),
+            detect(inputs=[url, url], out="other", status=1),
+            detect(inputs=[url.replace("me:", "you:")], out="other", status=1),
+            cli("record", url, "--out=other")[1],
+            cli("evaluate", url, "--labels=labels.json")[1],
+            cli(url)[1],
+        ]
+    assert all(host in message for message in said[2:]) and len(read_lines(OUT)) == 5
+    assert json.loads((OUT / "run.json").read_text())["input"] == f"http://{host}"
+    assert "secret" not in str([said, caplog.text, contents(Path())])

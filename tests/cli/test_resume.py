@@ -1,0 +1,181 @@
+import json
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.pipeline.fakes import (
+    SPEC,
+    assert_same_results,
+    contents,
+    raising,
+    read_lines,
+    recording_arrays,
+    squares,
+    start_cli,
+    write_video,
+)
+from trust_jax import load_recording, load_state, make_adapter, read_video
+from trust_jax.detection import smoothing
+from trust_jax.evaluation.predictions import Predictions
+from trust_jax.pipeline import replay
+from trust_jax.pipeline.results_writer import ResultsWriter
+
+OUT = Path("out")
+RELEASED = Path(__file__).parent / "version_0_1_0"
+
+
+@pytest.mark.parametrize("every", ["--detect_every=1", "--detect_every=4"])
+def test_resuming_after_ctrl_c_equals_an_uninterrupted_run(detect, detector, every):
+    detect(every, out="whole")
+    all_times, detector.times = detector.times, []
+    detector.before_frame = raising(KeyboardInterrupt(), at=0.75)
+    assert "--resume" in detect(every, status=130)
+    assert (
+        Predictions.from_folder(OUT).num_frames == len(list(read_video(OUT / "annotated.mp4"))) == 8
+    )
+    detector.before_frame = lambda time: None
+    for _ in range(2):  # The second finds nothing left to do.
+        detect(every, "--resume")
+        assert_same_results(OUT, "whole")
+        assert detector.times == all_times
+
+
+def test_resuming_after_kill_9_equals_an_uninterrupted_run(detect, detector, video):
+    process = start_cli("detect", video, "--out=out", KILL_AT="0.95")
+    process.communicate()
+    assert process.returncode == -signal.SIGKILL
+    assert len(read_lines(OUT)) > Predictions.from_folder(OUT).num_frames == 1
+    with (OUT / "detections.jsonl").open("a") as file:
+        file.write('{"frame": 9, "ti')
+    detect("--resume")
+    assert detector.times[0] == 0.1
+    detect(out="whole")
+    assert_same_results(OUT, "whole")
+
+
+def test_a_replay_resumes_after_a_full_disk(detect, monkeypatch):
+    np.savez("r.npz", **recording_arrays(150))
+    detect(inputs=["r.npz"], out="whole")
+    write = ResultsWriter.write
+
+    def write_until_full(self, *arguments):
+        if self.num_frames == 140:
+            raise OSError(28, "No space left on device")
+        return write(self, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ResultsWriter, "write", write_until_full)
+        assert "No space left" in detect(inputs=["r.npz"], status=1)
+    assert Predictions.from_folder(OUT).num_frames == 2 * replay.chunk_length(SPEC)
+    detect("--resume", inputs=["r.npz"])
+    assert_same_results(OUT, "whole")
+
+
+def test_a_trial_can_be_extended_but_not_with_other_input_or_settings(detect):
+    detect("--max_frames=5")
+    before = contents(OUT)
+    Path("s.json").write_text('{"nms_iou": 0.55}')
+    for flag, message in {
+        "--method=vanilla": "method=",
+        "--settings=s.json": "nms_iou=",
+        "--threshold=0.1": "threshold=",
+        "--detect_every=2": "detect_every=",
+        "--size=64": "size=",
+        "--tile_size=64": "tile_size=",
+        "--score_scale=moderate": "score_scale=",
+        "--class_thresholds=red:0.1": "class_thresholds=",
+        "--max_frames=3": "already has 5 frames",
+    }.items():
+        assert message in detect("--resume", flag, status=1)
+    other = write_video(Path("other.mp4"), squares(12)[::-1])
+    assert "another input" in detect("--resume", inputs=[other], status=1)
+    assert contents(OUT) == before
+    detect("--resume")
+    detect("--resume", out="whole")
+    assert_same_results(OUT, "whole")
+
+
+def test_settings_that_were_given_must_be_given_again(detect):
+    Path("s.json").write_text('{"nms_iou": 0.55}')
+    detect("--max_frames=2", "--settings=s.json")
+    assert "nms_iou=0.55" in detect("--resume", status=1)
+
+
+@pytest.mark.parametrize("room", [3000, 100_000])
+def test_a_video_resumes_after_the_system_refuses_a_write(detect, room):
+    """Files may grow only so far: the first checkpoint does not fit, or else the video."""
+    noise = np.random.default_rng(0).integers(0, 60, (40, 120, 160, 3), np.uint8)
+    inputs = [write_video(Path("noisy.mp4"), np.maximum(squares(40), noise))]
+    detect(inputs=inputs, out="whole")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        error = detect(inputs=inputs, status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert "too large" in error.splitlines()[-1]
+    detect("--resume", inputs=inputs)
+    assert_same_results(OUT, "whole")
+    assert not list(OUT.glob("*.partial"))
+
+
+def test_an_offline_run_carries_on_from_where_it_stopped(detect, detector):
+    """The red square is hidden long enough to lose its id, which hindsight gives back."""
+    images = np.tile(squares(1), (130, 1, 1, 1))
+    images[50:66, ..., 0] = 0
+    flags, inputs = ("--offline", "--noexposure"), [write_video(Path("long.mp4"), images)]
+    detect(*flags, inputs=inputs, out="whole")
+    boxes = [box for line in read_lines(Path("whole")) for box in line["detections"]]
+    assert {box["track_id"] for box in boxes if box["label"] == "red"} == {0}
+
+    all_times, detector.times = detector.times, []
+    for stop, written in (2.05, 0), (10.05, smoothing.BLOCK):
+        detector.before_frame = raising(KeyboardInterrupt(), at=stop)
+        detect(*flags, "--resume", inputs=inputs, status=130)
+        assert len(read_lines(OUT)) == written
+    detector.before_frame = lambda time: None
+    assert "has 101 frames" in detect(
+        *flags, "--resume", "--max_frames=80", inputs=inputs, status=1
+    )
+    detect(*flags, "--resume", "--max_frames=110", inputs=inputs)
+    assert len(read_lines(OUT)) == 110
+    detect(*flags, "--resume", inputs=inputs)
+    assert_same_results(OUT, "whole")
+    assert detector.times == all_times
+
+
+def test_an_offline_run_resumes_after_kill_9(detect, video):
+    process = start_cli("detect", video, "--out=out", "--offline", KILL_AT="0.95")
+    process.communicate()
+    assert process.returncode == -signal.SIGKILL
+    detect("--offline", "--resume")
+    detect("--offline", out="whole")
+    assert_same_results(OUT, "whole")
+
+
+@pytest.mark.parametrize("flags", [(), ("--offline",)])
+def test_a_run_of_the_first_release_resumes_under_its_own_settings(detect, flags):
+    """The folder has 5 of the recording's 12 frames."""
+    earlier = json.loads((RELEASED / "out/run.json").read_text()) | {"offline": bool(flags)}
+    earlier["settings"]["nms_iou"] = 0.123  # As if the default had changed since.
+    shutil.copytree(RELEASED / "out", OUT)
+    (OUT / "run.json").write_text(json.dumps(earlier))
+    detect(*flags, "--resume", inputs=[RELEASED / "recording.npz"])
+
+    lines, before = read_lines(OUT), read_lines(RELEASED / "out")
+    assert len(lines) == 12 and (flags or lines[:5] == before)
+    ids = [{box["track_id"] for box in line["detections"]} for line in (before[-1], lines[-1])]
+    assert ids[0] == ids[1] == {0, 1, 2}
+    assert json.loads((OUT / "run.json").read_text())["settings"]["nms_iou"] == 0.123
+    assert np.load(OUT / "timeline.npy")["time"].tolist() == [line["time"] for line in lines]
+
+
+@pytest.mark.parametrize("method", ["trust_plus", "trust"])
+def test_a_state_of_the_first_release_opens(method):
+    like = make_adapter(method).init(load_recording(RELEASED / "recording.npz").spec)
+    state = load_state(RELEASED / f"{method}.npz", like)
+    assert state.clock.time == pytest.approx(0.4)

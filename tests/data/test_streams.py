@@ -1,0 +1,133 @@
+import itertools
+import threading
+import traceback
+from pathlib import Path
+
+import pytest
+
+from tests.pipeline.fakes import piped, served, squares, write_video
+from trust_jax import InputError, read_video
+from trust_jax.data import streams
+from trust_jax.data.streams import Stream, keeping_up, parse_input
+
+
+@pytest.mark.parametrize(
+    ("address", "shown"),
+    [
+        ("rtsp://admin:secret@10.0.0.5:554/h264", "rtsp://10.0.0.5:554"),
+        ("RTSP://admin:se@cret@[::1]:554", "RTSP://[::1]:554"),
+        ("rtsp://cam.example/user=admin&password=secret.sdp", "rtsp://cam.example"),
+        ("rtmp://cam.example/live/secret", "rtmp://cam.example"),
+        ("srt://cam.example:9000?passphrase=secret", "srt://cam.example:9000"),
+        ("rtsp://admin:12/secret@cam.example/h264", "rtsp://..."),
+        ("http://cam.example/video?password=my@secret", "http://..."),
+        ("rtsp://admin:secret", "rtsp://..."),
+        ("v4l2:/dev/video0", "v4l2:/dev/video0"),
+        ("-", "standard input"),
+    ],
+)
+def test_a_stream_shows_no_secret(address, shown):
+    stream = parse_input(address)
+    assert isinstance(stream, Stream) and str(stream) == shown and "cret" not in repr(stream)
+
+
+def test_a_file_is_not_taken_for_a_stream(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("lavfi:a.mp4").touch()
+    for name in "lavfi:a.mp4", "12:30.mp4", "missing.mp4":
+        assert parse_input(name) == Path(name)
+
+
+class Camera:
+    """Frames that arrive only when `send` says so."""
+
+    def __init__(self):
+        self._allowed, self._asked = threading.Semaphore(0), threading.Semaphore(0)
+        self.error = None
+
+    def __iter__(self):
+        for index in itertools.count():
+            yield index / 10, index
+            self._asked.release()
+            assert self._allowed.acquire(timeout=60)
+            if self.error:
+                raise self.error
+
+    def send(self, count):
+        """Returns once the reader has stored that many more frames, and wants the next."""
+        for _ in range(count):
+            assert self._asked.acquire(timeout=60)
+            self._allowed.release()
+        assert self._asked.acquire(timeout=60)
+        self._asked.release()
+
+    def fail(self, error):
+        self.error = error
+        self._allowed.release()
+
+
+def test_a_slow_reader_gets_the_newest_frame_with_its_own_time(caplog):
+    camera = Camera()
+    frames = keeping_up(iter(camera), "The camera", started=-100, declared=-1)
+    assert next(frames) == (0, 0)
+    camera.send(5)
+    assert next(frames) == (0.5, 5)
+    camera.send(1)
+    assert next(frames) == (0.6, 6)
+    camera.fail(InputError("Too large."))
+    with pytest.raises(InputError, match="Too large"):
+        next(frames)
+    assert "4 frames were dropped" in caplog.text
+
+
+def test_frames_that_come_early_wait_for_their_time_but_not_across_a_jump(monkeypatch):
+    pauses = []
+    monkeypatch.setattr(streams, "sleep", pauses.append)
+    monkeypatch.setattr(streams, "monotonic", lambda: sum(pauses))
+    times = [0, 0.21, 0.42, 3600, 3600.21]
+    list(keeping_up(zip(times, times, strict=True), "", started=0, declared=-1))
+    assert pauses == pytest.approx([0.2, 0.2, 1, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "every_frame", "kept"),
+    [
+        ("v.mkv", None, False, 40),
+        ("v.mp4", {"movflags": "faststart"}, False, 40),
+        ("v.ts", None, True, 40),
+        ("v.ts", None, False, 2),
+    ],
+)
+def test_a_pipe_is_live_unless_it_declares_a_length(
+    tmp_path, monkeypatch, name, options, every_frame, kept
+):
+    monkeypatch.setattr(streams, "sleep", lambda seconds: None)
+    video = write_video(tmp_path / name, squares(40), options=options)
+    with piped(video) as pipe:
+        before = set(threading.enumerate())
+        frames = read_video(pipe, every_frame=every_frame)
+        for reader in set(threading.enumerate()) - before:
+            reader.join(60)
+        times = [time for time, _ in frames]
+    assert len(times) == kept and (times[0], times[-1]) == pytest.approx((0, 3.9))
+
+
+def test_a_device_is_named_by_its_format_and_let_go_when_unwanted():
+    before = set(threading.enumerate())
+    frames = read_video("lavfi:color=red:size=32x24:rate=50")
+    (reader,) = set(threading.enumerate()) - before
+    times, images = zip(*itertools.islice(frames, 3), strict=True)
+    assert 0 == times[0] < times[1] < times[2] and round(50 * times[2], 6).is_integer()
+    assert images[2][0, 0] == pytest.approx([255, 0, 0], abs=3)
+    del frames
+    reader.join(60)
+    assert not reader.is_alive()
+
+
+def test_a_url_is_read_with_its_password_and_refused_without_showing_it(tmp_path):
+    with served(write_video(tmp_path / "v.mkv", squares(5)), "me:secret") as host:
+        assert len(list(read_video(f"http://me:secret@{host}/v.mkv"))) == 5
+        wrong = f"http://me:hunter2@{host}/v.mkv?key=hunter3"
+        with pytest.raises(InputError, match=f"http://{host} cannot be read.*401") as caught:
+            read_video(wrong)
+    assert "hunter" not in "".join(traceback.format_exception(caught.value))

@@ -1,0 +1,149 @@
+import json
+
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from scalabel.label.io import load as load_scalabel
+from scalabel.label.transforms import box2d_to_bbox
+from trackers import load_mot_file
+
+from tests.evaluation.scenes import coco_document, scene_labels, write_clips
+from tests.pipeline.fakes import read_lines
+from trust_jax import InputError, load_recording
+from trust_jax.evaluation import runs
+from trust_jax.evaluation.export import Options, export
+from trust_jax.evaluation.predictions import Predictions
+from trust_jax.pipeline import options
+from trust_jax.pipeline.detect import detect
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    """Two runs, clip0.clear and clip1.clear, with their labels in ../clips."""
+    data = write_clips(tmp_path_factory.mktemp("data"), (12, 9))
+    flags = options.Options(method="tracking", class_thresholds={"person": 0.85})
+    detect(sorted((data / "recordings").iterdir()), data / "out", flags)
+    return data / "out"
+
+
+def saved(path, document):
+    path.write_text(json.dumps(document))
+    return path
+
+
+def shown_boxes(folder):
+    """Returns (frame, track, label, left, top, width, height, score) from detections.jsonl."""
+    return [
+        (line["frame"], box["track_id"], box["label"], x0, y0, x1 - x0, y1 - y0, box["score"])
+        for line in read_lines(folder)
+        for box in line["detections"]
+        for x0, y0, x1, y1 in [box["box"]]
+    ]
+
+
+def assert_same_boxes(found, expected):
+    assert [row[:3] for row in found] == [row[:3] for row in expected] != []
+    np.testing.assert_allclose(
+        *([row[3:] for row in rows] for rows in (found, expected)), atol=0.02
+    )
+
+
+def test_pycocotools_scores_the_export_as_evaluate_does(out, tmp_path):
+    """One label file for both videos, with its own ids, another name and a frame left out."""
+    document = {"images": [], "annotations": [], "videos": []}
+    for video, frames in enumerate((12, 9)):
+        part = coco_document(scene_labels(frames, video), 1 + 10_000 * video)
+        ids = {image["id"]: 900_000 + 7 * image["id"] for image in part["images"]}
+        del ids[part["images"].pop(3)["id"]]
+        document["videos"].append({"id": video, "name": f"clip{video}"})
+        document["images"] += [i | {"id": ids[i["id"]], "video_id": video} for i in part["images"]]
+        document["annotations"] += [
+            box | {"image_id": ids[box["image_id"]], "category_id": 40 - box["category_id"]}
+            for box in part["annotations"]
+            if box["image_id"] in ids
+        ]
+    document["categories"] = [c | {"id": 40 - c["id"]} for c in reversed(part["categories"])]
+    next(c for c in document["categories"] if c["name"] == "person")["name"] = "pedestrian"
+    labels, renames = saved(tmp_path / "labels.json", document), {"person": "pedestrian"}
+
+    export(out, tmp_path / "found.json", "coco", Options(renames, labels=labels))
+    truth = COCO(labels)
+    evaluation = COCOeval(truth, truth.loadRes(str(tmp_path / "found.json")), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    report = runs.evaluate(out, labels, runs.Options(renames))
+    assert 100 * evaluation.stats[:2] == pytest.approx([report["map"], report["map50"]], abs=0.01)
+    assert 0 < report["map"] < 100
+
+
+def test_coco_results_without_labels_replay_as_they_were(out, tmp_path):
+    found = Predictions.from_folder(out / "clip0.clear")
+    path = tmp_path / "found.json"
+    assert export(out / "clip0.clear", path, "coco", Options()) == {path: len(found.box)}
+    frames = next(load_recording(path, classes=found.class_names).chunks(12))
+    rows = np.nonzero(frames.scores)
+    np.testing.assert_array_equal(rows[0], found.frame)
+    np.testing.assert_array_equal(frames.scores[rows], found.score)
+    np.testing.assert_array_equal(frames.class_probs[rows].argmax(-1), found.label)
+    np.testing.assert_allclose(frames.boxes[rows], found.box, atol=2e-3)
+
+
+def test_trackers_reads_a_mot_file_for_each_run(out, tmp_path):
+    assert len(export(out, tmp_path, "mot", Options())) == 2
+    names = Predictions.from_folder(out / "clip1.clear").class_names
+    found = [
+        (frame - 1, track - 1, names[label - 1], left - 1, top - 1, width, height, score)
+        for frame, rows in load_mot_file(tmp_path / "clip1.clear.txt").items()
+        for track, label, (left, top, width, height), score in zip(
+            rows.ids, rows.classes, rows.boxes, rows.confidences, strict=True
+        )
+    ]
+    assert_same_boxes(
+        found, [box for box in shown_boxes(out / "clip1.clear") if box[1] is not None]
+    )
+
+
+def test_scalabel_loads_the_export_under_the_labels_own_frame_names(out, tmp_path):
+    car = {"id": "1", "category": "Car", "box2d": {"x1": 0, "y1": 0, "x2": 9, "y2": 9}}
+    frames = [
+        {"name": f"front/{index}.jpg", "videoName": "v", "frameIndex": index, "labels": [car]}
+        for index in range(95, 110)
+    ]
+    chosen = Options(first_frame=100, labels=saved(tmp_path / "det_2d.json", frames), boxes="shown")
+    export(out / "clip0.clear", tmp_path / "found.json", "scalabel", chosen)
+    loaded = load_scalabel(str(tmp_path / "found.json")).frames
+    assert [(f.name, f.videoName, f.frameIndex) for f in loaded] == [
+        (f["name"], "v", f["frameIndex"]) for f in frames[5:]
+    ]
+    found = [
+        (
+            frame.frameIndex - 100,
+            int(box.id) if box.id.isdigit() else None,
+            box.category,
+            *box2d_to_bbox(box.box2d),
+            box.score,
+        )
+        for frame in loaded
+        for box in frame.labels
+    ]
+    shown = [box for box in shown_boxes(out / "clip0.clear") if box[2] == "car" and box[0] < 10]
+    assert_same_boxes(found, [(*box[:2], "Car", *box[3:]) for box in shown])
+
+
+def test_nothing_is_mixed_up_or_overwritten(out, tmp_path):
+    run, labels = out / "clip0.clear", out.parent / "clips/clip0/labels.json"
+    mine = saved(tmp_path / "mine.json", "mine")
+    for folder, path, chosen, message in [
+        (out, tmp_path / "a.json", Options(), "share image ids"),
+        (out, tmp_path / "a.json", Options(labels=out.parent / "clips"), "share image ids"),
+        (run, mine, Options(), "exists"),
+        (run, tmp_path, Options(), "is a folder"),
+        (run, labels, Options(labels=labels, overwrite=True), "one of the inputs"),
+        (run, run / "run.json", Options(overwrite=True), "one of the inputs"),
+        (tmp_path, tmp_path / "a.json", Options(), "holds no results"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            export(folder, path, "coco", chosen)
+    assert list(tmp_path.iterdir()) == [mine] and mine.read_text() == '"mine"'
