@@ -18,6 +18,7 @@ def read(tmp_path, content, name="classes.txt"):
         "\N{BYTE ORDER MARK}" + "\r\n".join(NAMES) + "\r\n\r\n",
         "# My classes\n" + "".join(f"  {name}\t\n\n" for name in NAMES),
         "".join(f'"{name}";;\n' for name in NAMES) + ";;\n",
+        "sep=;\n" + "\n".join(NAMES).replace(" ", "\N{NO-BREAK SPACE}"),
         '["car", "Fußgänger", "bow (weapon)", "7 up: can"]',
         '{"categories": [' + ",".join(f'{{"id": 1, "name": "{name}"}}' for name in NAMES) + "]}",
     ],
@@ -37,6 +38,7 @@ def test_quotes_settle_what_would_be_in_doubt(tmp_path):
         ("car\n1,person", "line 2: expected one name"),
         ("car,person", "line 1: expected one name"),
         ("Class name\ncar", "looks like a heading"),
+        ("Farm survey\n\ncow\nsheep", "looks like a heading"),
         ("0: car\n1: person", "numbers its lines"),
         ("car".encode("utf-16"), "not UTF-8"),
         ('{"names": ["car"]}', "'categories' is missing"),
@@ -44,7 +46,7 @@ def test_quotes_settle_what_would_be_in_doubt(tmp_path):
         ("a\n" * 50_001, "50,001 classes"),
         ("a" * 5000, "over 4096 characters"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_other_files_are_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):

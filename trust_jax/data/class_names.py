@@ -11,8 +11,9 @@ from trust_jax.errors import InputError
 MAX_CLASSES = 50_000
 MAX_NAME_LENGTH = 4096
 
-_HEADINGS = re.compile(r"((class|label|category)[ _]?)?names?|class(es)?|labels?|categor(y|ies)")
-_NUMBERED = re.compile(r"(\d+)[\s:.)]+\D")
+_PADDING = " \t,;\N{NO-BREAK SPACE}\N{BYTE ORDER MARK}"
+_HEADING = re.compile(r"((class|label|category)?[ _]?names?|class(es)?|labels?|categor(y|ies)):?")
+_NUMBERED = re.compile(r"(\d{1,9})[\s:.)]+\D")
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
@@ -52,28 +53,31 @@ def _from_json(content: str, path: Path) -> list[str]:
 
 def _from_lines(content: str, path: Path) -> list[str]:
     """Takes what a spreadsheet saves of one column, and refuses what may be more than names."""
-    names: list[str] = []
-    numbers = []
-    for number, line in enumerate(content.splitlines(), start=1):
-        line = line.strip(" \t,;\N{NO-BREAK SPACE}\N{BYTE ORDER MARK}")
-        if not line.strip('",; ') or line.startswith("# "):
-            continue
-        place = f"{path}, line {number}"
-        if quoted := re.fullmatch(r'"((?:[^"]|"")*)"(?:[,;\t]"")*', line):
-            line = quoted[1].replace('""', '"').strip()
-        elif re.search('[,;\t]|^"', line):
+    stripped = (line.strip(_PADDING) for line in content.splitlines())
+    lines = {
+        number: line
+        for number, line in enumerate(stripped, start=1)
+        if line.strip(f'"{_PADDING}') and not line.startswith(("# ", "```")) and line != "sep="
+    }
+    for number, line in itertools.islice(lines.items(), 1):
+        stands_apart = len(lines) > 2 and list(lines)[1:3] == [number + 2, number + 3]
+        if not line.startswith('"') and (stands_apart or _HEADING.fullmatch(line.casefold())):
             raise InputError(
-                f"{place}: expected one name, not {line[:40]!r}. Put each class on its own line, "
-                "and a name with a comma in double quotes."
+                f"{path}, line {number}: {line[:40]!r} looks like a heading. Remove it or, if it "
+                "is a class, put it in double quotes."
             )
-        elif not names and _HEADINGS.fullmatch(line.casefold().rstrip(":")):
-            raise InputError(
-                f"{place}: {line!r} looks like a heading. Remove it or, if it is a class, put it "
-                "in double quotes."
-            )
-        elif numbered := _NUMBERED.match(line):
-            numbers.append(int(numbered[1]))
-        names.append(line)
-    if len(names) > 1 and numbers in (list(range(len(names))), list(range(1, len(names) + 1))):
-        raise InputError(f"{path} numbers its lines, as in {names[0]!r}. Keep only the names.")
-    return names
+    numbers = [int(found[1]) for line in lines.values() if (found := _NUMBERED.match(line))]
+    if len(numbers) == len(lines) > 1 and numbers[1] == numbers[0] + 1:
+        raise InputError(f"{path} numbers its lines. Keep only the names.")
+    return [_name(line, f"{path}, line {number}") for number, line in lines.items()]
+
+
+def _name(line: str, place: str) -> str:
+    if quoted := re.fullmatch(r'"((?:[^"]|"")*)"(?:[,;\t]"")*', line):
+        line = quoted[1].replace('""', '"')
+    elif re.search('[,;\t]|^"', line):
+        raise InputError(
+            f"{place}: expected one name, not {line[:40]!r}. Put each class on its own line, "
+            "and a name with a comma in double quotes."
+        )
+    return " ".join(line.split())

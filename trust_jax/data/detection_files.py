@@ -117,7 +117,7 @@ def _read_numbered_results(
 def _read_labelled_results(results: list[Any], path: Path, labels: Path) -> _Contents:
     document = text.parse_json(text.read_text(labels), labels)
     with text.expecting("COCO JSON", labels):
-        names, places = coco.category_names(document), coco.image_places(document, labels)
+        names, places = coco.category_names(document, labels), coco.image_places(document, labels)
         images = {image["id"]: image for image in document["images"]}
     # A detector may know more classes than were labelled; those keep their ids as names.
     names |= {

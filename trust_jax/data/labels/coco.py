@@ -9,13 +9,13 @@ from typing import Any
 
 from natsort import natsorted, ns
 
-from trust_jax.data.labels.table import Annotation, Labels, Role, plain_name
+from trust_jax.data.labels.table import Annotation, Labels, Role, class_name, plain_name
 from trust_jax.errors import InputError
 
 
 def read_coco(document: Mapping[str, Any], path: Path) -> dict[str, Labels]:
     """Returns each video's labels by name."""
-    names = category_names(document)
+    names = category_names(document, path)
     places = image_places(document, path)
 
     frames: dict[str, dict[int, dict[str, str]]] = collections.defaultdict(dict)
@@ -52,8 +52,8 @@ def read_coco(document: Mapping[str, Any], path: Path) -> dict[str, Labels]:
     }
 
 
-def category_names(document: Mapping[str, Any]) -> dict[Any, str]:
-    return {category["id"]: str(category["name"]) for category in document["categories"]}
+def category_names(document: Mapping[str, Any], path: Path) -> dict[Any, str]:
+    return {entry["id"]: class_name(entry["name"], str(path)) for entry in document["categories"]}
 
 
 def image_places(document: Mapping[str, Any], path: Path) -> dict[Any, tuple[str, int]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from trust_jax.data.labels.table import Annotation, Labels, Role
+from trust_jax.data.labels.table import Annotation, Labels, Role, class_name, plain_name
 from trust_jax.data.text import parse_table, read_text
 from trust_jax.errors import InputError
 
@@ -52,7 +52,7 @@ def read_scalabel(document: Any, path: Path) -> dict[str, Labels]:
 
     declared = _leaf_names((document.get("config") or {}).get("categories") or [])
     found = sorted({str(box.class_name) for boxes in annotations.values() for box in boxes})
-    if not declared and set(found) <= set(_BDD_CLASSES):
+    if not declared and set(map(plain_name, found)) <= set(_BDD_CLASSES):
         declared = list(_BDD_CLASSES)  # A class that one video lacks was still labelled in it.
     class_names = list(dict.fromkeys([*declared, *found]))
     return {
@@ -64,12 +64,12 @@ def read_scalabel(document: Any, path: Path) -> dict[str, Labels]:
 def _annotation(label: Mapping[str, Any], frame: int, place: str) -> Annotation:
     x0, y0, x1, y1 = (float(label["box2d"][key]) for key in ("x1", "y1", "x2", "y2"))
     flags = {key.casefold(): value for key, value in (label.get("attributes") or {}).items()}
-    name = str(label["category"])
-    ignored = name in _BDD_IGNORED or flags.get("crowd") or flags.get("ignored")
+    name = class_name(label["category"], place)
+    ignored = plain_name(name) in _BDD_IGNORED or flags.get("crowd") or flags.get("ignored")
     return Annotation(
         place,
         frame,
-        _BDD_IGNORED.get(name, name),
+        _BDD_IGNORED.get(plain_name(name), name),
         (x0, y0, x1 + 1, y1 + 1),  # Scalabel's far corner is the last pixel inside the box.
         label.get("id"),
         Role.REGION if ignored else Role.OBJECT,
@@ -93,7 +93,11 @@ def _read_sequence_table(path: Path) -> dict[str, dict[str, str]]:
     if not path.exists():
         return {}
     rows = parse_table(read_text(path), path)
-    columns = [name.casefold().removeprefix("start_") for row in rows[:1] for name in row.fields]
+    columns = [
+        plain_name(name).replace(" ", "_").removeprefix("start_")
+        for row in rows[:1]
+        for name in row.fields
+    ]
     if "video" not in columns:
         raise InputError(f"{path}: the first line must name the columns, 'video' among them.")
     entries = [dict(zip(columns, row.fields, strict=False)) for row in rows[1:]]

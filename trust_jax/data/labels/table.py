@@ -157,6 +157,13 @@ def plain_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
+def class_name(value: object, place: str) -> str:
+    """Returns a JSON value as a class's name, unless it is null or blank."""
+    if value is None or not str(value).strip():
+        raise InputError(f"{place}: a class has no name.")
+    return str(value)
+
+
 def _ascending(numbers: Int[np.ndarray, " n"]) -> Int[np.ndarray, " kept"]:
     order = np.argsort(numbers, kind="stable")
     return order[numbers[order] >= 0]
