@@ -1,13 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
+CLEAN = build/clean-venv
 
-.PHONY: demo test lint
+.PHONY: demo test wheel lint
 
 demo: $(VENV)/demo.installed
 	$(VENV)/bin/python -m experiments.demo
 
-test: $(VENV)/test.installed
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile
+test: wheel
+	INSTALLED_PYTHON=$(CLEAN)/bin/python $(VENV)/bin/python -m pytest -n 2 --dist loadfile
+
+# Builds the wheel from the sdist, and installs it alone. The documented examples run there.
+wheel: $(VENV)/test.installed
+	$(VENV)/bin/uv build --quiet --clear --python $(VENV)/bin/python
+	$(VENV)/bin/uv venv --quiet --clear --python $(VENV)/bin/python $(CLEAN)
+	$(VENV)/bin/uv pip install --quiet --python $(CLEAN)/bin/python dist/*.whl
 
 lint: $(VENV)/test.installed
 	$(VENV)/bin/ruff check .
