@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from tests.pipeline.fakes import recording_arrays
+from trust_jax.cli import shared_flags
 from trust_jax.cli.main import COMMANDS
+from trust_jax.detection.methods import DEFAULT_METHOD, METHODS
 
 
 def imports_of(*arguments):
@@ -21,6 +23,24 @@ def test_help_and_flag_errors_do_not_wait_for_jax(command):
     assert "absl.flags" in modules and "jax" not in modules
     process, modules = imports_of(command, "--no_such_flag")
     assert process.returncode == 2 and "jax" not in modules
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["detect", __file__, "--out=out", "--method=trsut"], "Nearest: 'trust'"),
+        (["record", "missing.mp4", "--out=out"], "missing.mp4 does not exist"),
+        (["evaluate", "missing", "--labels=labels.json"], "holds no results"),
+        (["export", "missing", "--format=mot", "--out=out"], "holds no results"),
+    ],
+)
+def test_what_needs_no_jax_does_not_wait_for_it(arguments, message):
+    process, modules = imports_of(*arguments)
+    assert message in process.stderr and "jax" not in modules
+
+
+def test_the_flags_know_every_method():
+    assert set(shared_flags.METHODS) == set(METHODS) and shared_flags.METHODS[0] == DEFAULT_METHOD
 
 
 def test_a_replay_imports_no_network_and_fills_the_compilation_cache(tmp_path, monkeypatch):

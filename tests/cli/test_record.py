@@ -11,6 +11,7 @@ import pytest
 
 from tests.pipeline.fakes import SPEC, contents, raising, squares, start_cli, write_video
 from trust_jax import InputError, load_recording, read_video
+from trust_jax.data.drift import DRIFTS, PROFILES
 from trust_jax.data.recording import Origin
 from trust_jax.pipeline.record import record_many
 
@@ -106,6 +107,11 @@ def test_shift_is_recorded_straight_from_its_archive(record, video):
     assert lengths("out") == {"028b-3dfe.npz": 12}
 
 
+def test_the_flags_know_every_drift(record, video):
+    assert f"<{'|'.join(DRIFTS)}>" in record(video, "--out=out", "--drift=fgo", status=2)
+    assert f"<{'|'.join(PROFILES)}>" in record(video, "--out=out", "--drift_profile=up", status=2)
+
+
 def test_drift_deepens_over_the_video(record, video):
     record(video, "--out=out", "--drift=night")
     recording = load_recording("out/vidéo 1.night.npz")
@@ -119,7 +125,8 @@ def test_drift_deepens_over_the_video(record, video):
     [
         (["set", "--out=r.npz"], "5 videos"),
         (["set", "missing.mp4", "--out=out"], "does not exist"),
-        (["set", "--out=out", "--drift=fgo"], "Nearest: 'fog'"),
+        (["lavfi:color", "--out=out"], "must be a file"),
+        (["lavfi:color", "--out=r.npz", "--drift=fog"], "is a stream"),
     ],
 )
 def test_bad_input_is_one_line_before_the_model_loads(

@@ -13,7 +13,6 @@ from absl import flags
 
 from trust_jax.cli import shared_flags
 from trust_jax.data.streams import Stream
-from trust_jax.pipeline.settings_file import read_settings
 
 FLAGS = flags.FLAGS
 
@@ -21,10 +20,7 @@ FLAGS = flags.FLAGS
 def define_flags() -> None:
     flags.DEFINE_string("out", None, "The folder for the results.")
     shared_flags.define_detector_flags()
-    flags.DEFINE_string(
-        "method", None, "trust_plus (the default), trust, vanilla or another in docs/methods.md."
-    )
-    flags.DEFINE_string("settings", None, "A JSON file of the method's settings.")
+    shared_flags.define_method_flags()
     flags.DEFINE_enum(
         "scoring",
         None,
@@ -71,10 +67,11 @@ def main(arguments: list[str]) -> None:
     shared_flags.require_paths(arguments)
     if FLAGS.resume and FLAGS.overwrite:
         raise flags.Error("Choose one of --resume and --overwrite.")
-    method, settings = read_settings(Path(FLAGS.settings)) if FLAGS.settings else (None, {})
+    method, settings = shared_flags.method_and_settings()
     if FLAGS.scoring:
         settings["scoring"] = FLAGS.scoring
-    class_thresholds, choice = _class_thresholds(), shared_flags.detector_choice()
+    class_thresholds, inputs = _class_thresholds(), shared_flags.inputs(arguments)
+    choice = shared_flags.detector_choice()
 
     from trust_jax.pipeline.detect import detect
     from trust_jax.pipeline.options import Options
@@ -85,7 +82,7 @@ def main(arguments: list[str]) -> None:
     width, _, height = (FLAGS.image_size or "").partition("x")
     options = Options(
         detector=choice,
-        method=FLAGS.method or method or Options.method,
+        method=method,
         settings=settings,
         threshold=FLAGS.threshold,
         class_thresholds=class_thresholds,
@@ -100,7 +97,6 @@ def main(arguments: list[str]) -> None:
         resume=FLAGS.resume,
         overwrite=FLAGS.overwrite,
     )
-    inputs = shared_flags.inputs(arguments)
     try:
         done = detect(inputs, Path(FLAGS.out).expanduser(), options)
     except KeyboardInterrupt:

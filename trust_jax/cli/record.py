@@ -19,8 +19,14 @@ def define_flags() -> None:
     flags.DEFINE_string("out", None, "An .npz file, or a folder for one recording per video.")
     shared_flags.define_detector_flags()
     shared_flags.define_frame_flags()
-    flags.DEFINE_string("drift", None, "Add synthetic fog, night, rain, snow, noise or blur.")
-    flags.DEFINE_string("drift_profile", "ramp", "How the drift moves: ramp or out_and_back.")
+    drifts = "fog", "night", "rain", "snow", "noise", "blur"
+    flags.DEFINE_enum("drift", None, drifts, f"Add synthetic {', '.join(drifts)}.")
+    flags.DEFINE_enum(
+        "drift_profile",
+        "ramp",
+        ["ramp", "out_and_back"],
+        "The drift's course: ramp or out_and_back.",
+    )
     flags.DEFINE_bool("exposure", True, "Undo fog first, as detect does for the default method.")
     flags.DEFINE_bool("overwrite", False, "Replace recordings that exist.")
     shared_flags.define_host_flags()
@@ -28,13 +34,13 @@ def define_flags() -> None:
 
 def main(arguments: list[str]) -> None:
     shared_flags.require_paths(arguments)
-    choice = shared_flags.detector_choice()
+    inputs, choice = shared_flags.inputs(arguments), shared_flags.detector_choice()
     shared_flags.join_hosts()
 
     from trust_jax.pipeline.record_inputs import Edits, record_inputs
 
     paths = record_inputs(
-        shared_flags.inputs(arguments),
+        inputs,
         Path(FLAGS.out).expanduser(),
         choice,
         Edits(FLAGS.fps, FLAGS.max_frames, FLAGS.drift, FLAGS.drift_profile, FLAGS.exposure),

@@ -2,18 +2,42 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from trust_jax.data.class_names import read_class_names
 from trust_jax.data.streams import Input, parse_input
-from trust_jax.errors import InputError
+from trust_jax.errors import InputError, unknown_name
+from trust_jax.pipeline.settings_file import read_settings
 
 if TYPE_CHECKING:
     from trust_jax.pipeline.streaming import DetectorChoice
 
 FLAGS = flags.FLAGS
+
+METHODS = (
+    *("trust_plus", "vanilla", "bca_plus", "stad_vmf", "stad_gaussian", "trust", "trust_gaussian"),
+    *("tracking", "enhanced_bca_plus", "trackstad_gaussian_global", "trackstad_vmf_global"),
+    *("tracking_gaussian", "tracking_vmf"),
+)
+"""The names in `detection.methods`, so that --help and a misspelling need not wait for JAX."""
+
+
+def define_method_flags() -> None:
+    """Defines the flags that choose a detection method."""
+    flags.DEFINE_string("method", None, f"{METHODS[0]} (the default), {', '.join(METHODS[1:])}.")
+    flags.DEFINE_string("settings", None, "A JSON file of the method's settings.")
+
+
+def method_and_settings() -> tuple[str, dict[str, Any]]:
+    """Returns what the flags of `define_method_flags` ask for. --method overrides the file."""
+    in_file, settings = (
+        read_settings(Path(FLAGS.settings).expanduser()) if FLAGS.settings else (None, {})
+    )
+    if (method := FLAGS.method or in_file or METHODS[0]) not in METHODS:
+        raise unknown_name("method", method, METHODS)
+    return method, settings
 
 
 def define_detector_flags() -> None:
@@ -62,7 +86,11 @@ def define_frame_flags() -> None:
 
 def inputs(arguments: list[str]) -> list[Input]:
     """Returns the files and streams that a command with `define_frame_flags` was given."""
-    return [parse_input(argument, FLAGS.every_frame) for argument in arguments]
+    found = [parse_input(argument, FLAGS.every_frame) for argument in arguments]
+    for path in found:
+        if isinstance(path, Path) and not path.exists():
+            raise InputError(f"{path} does not exist.")
+    return found
 
 
 def define_host_flags() -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 from absl import flags
 
 from trust_jax.cli import label_flags, shared_flags
-from trust_jax.pipeline.settings_file import read_settings
 
 FLAGS = flags.FLAGS
 
@@ -18,8 +17,7 @@ FLAGS = flags.FLAGS
 def define_flags() -> None:
     flags.DEFINE_string("out", None, "The settings file to write.")
     label_flags.define_label_flags()
-    flags.DEFINE_string("method", None, "The method to tune. Default: that of detect.")
-    flags.DEFINE_string("settings", None, "A settings file to start from.")
+    shared_flags.define_method_flags()
     flags.DEFINE_list("search", [], "The settings to vary. Default: all the numeric ones.")
     flags.DEFINE_integer("trials", 64, "How many settings to try, rounded up to batches of 8.", 2)
     flags.DEFINE_enum("metric", "map50", ["map50", "map"], "Maximise mAP@0.5 or mAP@[.5:.95].")
@@ -33,7 +31,7 @@ def main(arguments: list[str]) -> None:
     shared_flags.require_paths(arguments)
     label_flags.require_labels()
     class_map = label_flags.class_map()
-    method, settings = read_settings(Path(FLAGS.settings)) if FLAGS.settings else (None, {})
+    method, settings = shared_flags.method_and_settings()
     shared_flags.join_hosts()
 
     import optuna
@@ -43,7 +41,7 @@ def main(arguments: list[str]) -> None:
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     options = Options(
-        method=FLAGS.method or method or Options.method,
+        method=method,
         settings=settings,
         search=FLAGS.search,
         trials=FLAGS.trials,

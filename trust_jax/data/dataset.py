@@ -3,13 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from trust_jax.data.images import list_files
 from trust_jax.data.labels.files import own_name, read_label_set
 from trust_jax.data.labels.table import Labels
-from trust_jax.data.recording import Recording, load_recording
 from trust_jax.errors import InputError, unknown_name
+
+if TYPE_CHECKING:
+    from trust_jax.data.recording import Recording
 
 _CONDITION_TAGS = {
     "night": {"timeofday": "night", "weather": "clear"},
@@ -33,7 +35,9 @@ class LabelledRecording(NamedTuple):
     labels: Labels
     path: Path
 
-    def load(self) -> Recording:
+    def load(self) -> "Recording":
+        from trust_jax.data.recording import load_recording  # Late: `evaluate` needs no JAX.
+
         return load_recording(self.path)
 
 

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 import PIL.Image
@@ -10,7 +10,9 @@ import PIL.ImageOps
 from natsort import natsorted, ns
 
 from trust_jax.errors import InputError
-from trust_jax.types import Image
+
+if TYPE_CHECKING:  # It imports JAX, which `evaluate` and `export` need not wait for.
+    from trust_jax.types import Image
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -19,7 +21,7 @@ MAX_PIXELS = 80_000_000
 MAX_SIDE = 16_384
 
 
-def read_image(source: Path | IO[bytes]) -> Image:
+def read_image(source: Path | IO[bytes]) -> "Image":
     """Decodes a picture of any colour mode and turns it as its EXIF data says."""
     name = source if isinstance(source, Path) else getattr(source, "name", "The image")
     try:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -13,7 +13,9 @@ from trust_jax.data.class_names import abridged
 from trust_jax.data.labels.table import Labels, plain_name
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.pipeline import results
-from trust_jax.types import Detections
+
+if TYPE_CHECKING:
+    from trust_jax.types import Detections
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class Predictions:
     track_id: Int[np.ndarray, " boxes"]
 
     @classmethod
-    def from_detections(cls, detections: Detections, class_names: Sequence[str]) -> Self:
+    def from_detections(cls, detections: "Detections", class_names: Sequence[str]) -> Self:
         """Collects the valid rows of detections that have a leading time axis."""
         valid = np.asarray(detections.valid)
         columns = detections.boxes, detections.scores, detections.labels, detections.track_ids
