@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from absl import app, flags
 
 from experiments import timing
@@ -19,6 +20,7 @@ SIZES = {"b0": ((256, 192), (480, 360)), "b5": ((960, 540), (1920, 1080))}
 """The width and height that the network sees, and the picture's: CamVid's and ACDC's."""
 PEERS = ("source", "tent", "ttap")
 """The methods that `reference` implements."""
+_FIRST_PROMPTS = "first_prompts.safetensors"  # For the peer to start from.
 
 FLAGS = flags.FLAGS
 
@@ -43,7 +45,8 @@ def measure_ours(folder: Path, shape: str, method: str, repeats: int) -> Measure
 
     adapter = trust_jax.make_segmentation_adapter(method)
     state = adapter.init(trust_jax.load_segmenter(folder))
-    np.savez(folder / "prompts.npz", **state.source.prompts)  # For the peer to start from.
+    prompts = {name: np.array(value) for name, value in state.source.prompts.items()}
+    safetensors.numpy.save_file(prompts, folder / _FIRST_PROMPTS)
 
     def step(image: np.ndarray) -> np.ndarray:
         nonlocal state
@@ -58,9 +61,10 @@ def measure_peer(folder: Path, shape: str, method: str, repeats: int) -> Measure
 
     from experiments.segmentation import reference
 
-    torch.set_flush_denormal(True)  # As XLA does. B5's tiny gradients would slow torch tenfold.
+    torch.set_flush_denormal(True)  # As XLA does. B5's tiny gradients would slow torch severalfold.
     if method == "ttap":
-        return _measure(reference.Ttap(folder, np.load(folder / "prompts.npz")), shape, repeats)
+        prompts = safetensors.numpy.load_file(folder / _FIRST_PROMPTS)
+        return _measure(reference.Ttap(folder, prompts), shape, repeats)
     peer = reference.Tent if method == "tent" else reference.Inference
     return _measure(peer(folder), shape, repeats)
 

@@ -1,6 +1,7 @@
 """Figure 1, on fog: BatchNorm's statistics, batch sizes, and true labels (an oracle)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from absl import flags
@@ -22,7 +23,7 @@ def study(lab: Lab, batch_sizes: Sequence[int] = BATCH_SIZES) -> Result:
     figure = Figure(figsize=(15, 3.6), layout="constrained")
     means, variances, by_size, by_share = figure.subplots(1, 4)
 
-    def miou(method: str, **protocol: float) -> float:
+    def miou(method: str, **protocol: Any) -> float:
         return lab.run(method, {}, [lab.fog], **protocol)[0]["miou"]
 
     statistics = _statistics(lab, means, variances)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from experiments.random_checkpoints import randomise
 
 transformers.logging.disable_progress_bar()
 
-SHAPES = {
+SHAPES: dict[str, dict[str, Any]] = {
     "b0": {},
     "b5": {
         "hidden_sizes": [64, 128, 320, 512],
@@ -114,7 +115,7 @@ class Ttap(Inference):
 
 
 class _Prompted(nn.Module):
-    def __init__(self, model: nn.Module, prompts: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, model: Any, prompts: Mapping[str, np.ndarray]) -> None:
         super().__init__()
         self.model = model
         self.prompts = nn.ParameterDict(

@@ -1,4 +1,4 @@
-"""Table 3: TENT on BatchNorm against TENT on attention."""
+"""Table 3: TENT on BatchNorm against TENT on attention, and on every norm."""
 
 from experiments.segmentation.lab import Lab
 from experiments.segmentation.study import Result, Row, miou_table, run
@@ -6,6 +6,7 @@ from experiments.segmentation.study import Result, Row, miou_table, run
 ROWS = {
     "TENT": Row("tent"),
     "TENT (attention)": Row("tent_attention"),
+    "TENT (CoTTA's lineage)": Row("tent_continual"),
 }
 
 

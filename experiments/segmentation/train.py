@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import PIL.Image
 from absl import flags
+from PIL.Image import Resampling
 
 from experiments.segmentation.streams import Frame, Stream
 from experiments.segmentation.study import run_program
@@ -21,12 +22,7 @@ from trust_jax.data.storage import check_writable
 from trust_jax.errors import InputError
 from trust_jax.evaluation.mask_protocols import batches
 from trust_jax.models.segformer.parameters import FreshWeights
-from trust_jax.models.segmenter import (
-    Segmenter,
-    load_segmenter,
-    save_segmenter,
-    untrained_segmenter,
-)
+from trust_jax.models.segmenter import Segmenter, SegmenterFiles, save_segmenter
 from trust_jax.pipeline.prefetch import prefetch
 from trust_jax.pipeline.progress import progress
 from trust_jax.pipeline.segment_inputs import label_scheme
@@ -94,7 +90,7 @@ def _augmented(
     box, direction = (*corner, *(corner + crop)), random.choice([-1, 1])
     image, labels = (
         np.asarray(PIL.Image.fromarray(array).resize(shape[::-1], how, box))[:, ::direction]
-        for array, how in ((image, PIL.Image.BILINEAR), (labels, PIL.Image.NEAREST))
+        for array, how in ((image, Resampling.BILINEAR), (labels, Resampling.NEAREST))
     )
     gain = 1 + random.uniform(-_BRIGHTNESS_JITTER, _BRIGHTNESS_JITTER)
     return (image * gain).clip(0, 255).astype(np.uint8), labels
@@ -106,9 +102,8 @@ def _main() -> None:
     if out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty. Choose another --out.")
     samples = list_samples(Path(FLAGS.images), Path(FLAGS.labels))
-    model = (untrained_segmenter if FLAGS.from_scratch else load_segmenter)(
-        FLAGS.model, size=size()
-    )
+    files = SegmenterFiles(FLAGS.model, size())
+    model = files.untrained() if FLAGS.from_scratch else files.load()
     schedule = {"epochs": FLAGS.epochs, "batch_size": FLAGS.batch_size, "rate": FLAGS.learning_rate}
     trained = warm_up(model, samples) if FLAGS.warm_up else train(model, samples, **schedule)
     save_segmenter(trained, out)

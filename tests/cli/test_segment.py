@@ -1,5 +1,7 @@
 # ruff: noqa: F811 (a test's argument names the fixture that is imported)
 import json
+import shutil
+import signal
 
 import numpy as np
 import PIL.Image
@@ -17,6 +19,8 @@ from tests.segmentation.helpers import (  # noqa: F401
     write_folders,
 )
 from trust_jax import read_video
+from trust_jax.models.segmenter import SegmenterFiles
+from trust_jax.pipeline.segment_results import MaskWriter
 
 
 @pytest.fixture
@@ -96,6 +100,41 @@ def test_masks_that_segment_did_not_write_are_never_replaced(segment, tmp_path):
     assert own.exists()
 
 
+def test_ctrl_c_keeps_whole_masks_their_metrics_and_the_model(segment, tmp_path, monkeypatch):
+    write = MaskWriter.write
+
+    def interrupted(self, picture, mask):
+        if picture.name == "1":
+            signal.raise_signal(signal.SIGINT)
+        write(self, picture, mask)
+
+    monkeypatch.setattr(MaskWriter, "write", interrupted)
+    status, errors = segment("--labels=labels")
+    assert status == 130
+    assert "2 masks" in errors
+    run, metrics = (
+        json.loads((tmp_path / f"out/{n}.json").read_text()) for n in ("run", "metrics")
+    )
+    assert (run["complete"], run["frames"], metrics["frames"]) == (False, 2, 2)
+    assert PIL.Image.open(tmp_path / "out/masks/1.png").size == (54, 30)
+    assert (tmp_path / "out/model/model.safetensors").exists()
+
+
+def test_bad_labels_are_found_before_the_weights_are_fetched(segment, tmp_path, monkeypatch):
+    monkeypatch.setattr(SegmenterFiles, "load", None)
+    save(labels(0) | 8, tmp_path / "labels/2.png")
+    assert "2.png holds the id" in segment("--labels=labels")[1]
+
+
+def test_a_model_without_its_image_processor_is_refused(segment, model, tmp_path):
+    shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("preprocessor*"))
+    assert "Save the image processor" in segment("--model=bare")[1]
+
+
+def test_a_stream_is_refused(segment):
+    assert "reads files" in segment(input="-")[1]
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
@@ -104,7 +143,7 @@ def test_masks_that_segment_did_not_write_are_never_replaced(segment, tmp_path):
         ("--size=1x1", "size must be"),
         ("--labels=nowhere", "not a folder"),
         ("--labels=.", "No image has labels"),
-        ("--labels=images", "colours"),
+        ("--labels=images", "cannot be told from labels"),
     ],
 )
 def test_bad_input_writes_nothing(segment, tmp_path, flag, message):

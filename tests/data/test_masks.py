@@ -52,6 +52,28 @@ def test_folders_pair_by_stem_and_keep_names_apart(tmp_path):
     assert samples[-1].labels == label_folder / "10.png"
 
 
+def test_names_that_would_collide_are_refused(tmp_path):
+    for name in ("a.jpg", "a.png", "a.jpg.png"):
+        save(picture(0), tmp_path / name)
+    with pytest.raises(InputError, match=r"both be named a\.jpg"):
+        list_samples(tmp_path)
+
+
+def test_labels_beside_their_pictures_are_not_segmented(tmp_path):
+    image, label = save(picture(0), tmp_path / "a.jpg"), save(labels(0), tmp_path / "a.png")
+    assert list_samples(tmp_path, tmp_path) == [("a", image, label)]
+
+
+def test_only_pictures_that_are_skipped_are_mentioned(tmp_path, caplog):
+    save(picture(0), tmp_path / "a.jpg")
+    for name in ("b.HEIC", "._b.HEIC", "._a.jpg", "Thumbs.db", "notes.txt"):
+        (tmp_path / name).touch()
+    assert len(list_samples(tmp_path)) == 1
+    assert caplog.messages == [
+        f"Skipping 1 picture(s) of an unread format, like {tmp_path / 'b.HEIC'}."
+    ]
+
+
 def test_a_folder_of_folders_is_not_guessed_at(tmp_path):
     write_folders(tmp_path, 1)
     with pytest.raises(InputError, match="holds no images"):
@@ -65,6 +87,23 @@ def test_labels_read_the_same_however_they_were_saved(tmp_path, mode):
         saved.putpalette(np.random.default_rng(0).bytes(768))
     saved.save(tmp_path / "a.png")
     np.testing.assert_array_equal(read_mask(tmp_path / "a.png", SCHEME, (30, 54)), labels(0))
+
+
+@pytest.mark.parametrize(
+    ("greys", "is_ambiguous"),
+    [((4, 2), True), ((0, 1), False), ((0, 255), False), ((0, 60), False)],
+)
+def test_a_palette_of_greys_is_refused_if_its_levels_could_be_the_ids(
+    tmp_path, greys, is_ambiguous
+):
+    saved = PIL.Image.fromarray(np.uint8([[0, 1]]))
+    saved.putpalette(np.repeat(np.uint8(greys), 3).tobytes())
+    saved.save(path := tmp_path / "a.png")
+    if is_ambiguous:
+        with pytest.raises(InputError, match="palette of greys"):
+            read_mask(path, SCHEME, (1, 2))
+    else:
+        assert read_mask(path, SCHEME, (1, 2)).tolist() == [[0, 1]]
 
 
 @pytest.mark.parametrize(

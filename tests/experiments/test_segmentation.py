@@ -14,7 +14,7 @@ from tests.segmentation.helpers import model, picture, quick_compilation, save, 
 from trust_jax import make_segmentation_adapter
 from trust_jax.data.masks import LabelScheme, list_samples
 from trust_jax.evaluation.mask_protocols import run_stream
-from trust_jax.models.segmenter import untrained_segmenter
+from trust_jax.models.segmenter import SegmenterFiles
 
 
 @pytest.fixture
@@ -73,7 +73,8 @@ def test_every_script_asks_for_real_methods_and_lays_out_their_results(lab, monk
 def test_training_from_scratch_learns(model, tmp_path):
     samples = list_samples(*write_folders(tmp_path, 1))
     save(np.uint8(picture(0)[..., 0] > 128), samples[0].labels)
-    trained = train.train(untrained_segmenter(model), samples, epochs=80, batch_size=1, rate=0.02)
+    untrained = SegmenterFiles(model).untrained()
+    trained = train.train(untrained, samples, epochs=80, batch_size=1, rate=0.02)
     stream = Stream((Frame(samples[0]),), LabelScheme(5))
     _, report = run_stream(make_segmentation_adapter("source").init(trained), stream)
     assert report["pixel_accuracy"] > 75

@@ -127,6 +127,16 @@ def test_saving_returns_every_tensor_unchanged(model, tmp_path):
     np.testing.assert_equal(saved, original)
 
 
+def test_the_default_is_fetched_at_its_safetensors_commit(model, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download",
+        lambda _, revision, **__: asked.append(revision) or model,
+    )
+    load_segmenter()
+    assert len(asked[0]) == 40
+
+
 def edited(model, tmp_path, file, **options):
     folder = shutil.copytree(model, tmp_path / "copy")
     (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | options))

@@ -1,5 +1,7 @@
 # ruff: noqa: F811 (a test's argument names the fixture that is imported)
 import dataclasses
+import functools
+import gc
 
 import chex
 import jax
@@ -12,6 +14,7 @@ from experiments.segmentation import reference
 from tests.segmentation.helpers import labels, model, picture, quick_compilation  # noqa: F401
 from trust_jax import InputError, load_segmenter, make_segmentation_adapter
 from trust_jax.models.segmenter import save_segmenter
+from trust_jax.segmentation import steps
 from trust_jax.segmentation.methods import METHODS
 from trust_jax.segmentation.state import adapted_segmenter
 from trust_jax.segmentation.steps import detailed_step, oracle_step
@@ -22,8 +25,8 @@ def start(model, method, **settings):
     return make_segmentation_adapter(method, **settings).init(load_segmenter(model))
 
 
-def run(state, steps=2):
-    for seed in range(steps):
+def run(state, count=2):
+    for seed in range(count):
         state, prediction = detailed_step(state, picture(seed))
     return state, prediction
 
@@ -143,6 +146,16 @@ def test_numbers_and_picture_sizes_do_not_recompile_the_network(model):
     _, prediction = detailed_step(state, picture(0)[:17, :20])
     assert prediction.mask.shape == (17, 20)
     assert update._cache_size() == compiled
+
+
+def test_programs_for_picture_sizes_do_not_pile_up(model, monkeypatch):
+    monkeypatch.setattr(steps, "_compiled", functools.lru_cache(2)(steps._compiled.__wrapped__))
+    state, counts = start(model, "tent"), []
+    for side in (9, 10):
+        detailed_step(state, picture(0)[:side])
+        gc.collect()
+        counts.append(len(jax.devices()[0].client.live_executables()))
+    assert counts[1] <= counts[0]
 
 
 def test_a_step_fits_scan(model):

@@ -11,6 +11,7 @@ from pathlib import Path
 from absl import flags
 
 from trust_jax.cli import shared_flags
+from trust_jax.data.streams import parse_input
 from trust_jax.pipeline.settings_file import read_settings
 
 FLAGS = flags.FLAGS
@@ -56,6 +57,8 @@ def main(arguments: list[str]) -> None:
     shared_flags.require_paths(arguments)
     if len(arguments) > 1:
         raise flags.Error(f"Give one folder, image or video, not {len(arguments)}.")
+    if not isinstance(images := parse_input(arguments[0]), Path):
+        raise flags.Error("segment reads files, not a camera, URL or pipe. Save the video first.")
     method, settings = read_settings(Path(FLAGS.settings)) if FLAGS.settings else (None, {})
     if FLAGS.exposure is not None:
         settings["exposure"] = FLAGS.exposure
@@ -73,4 +76,4 @@ def main(arguments: list[str]) -> None:
         max_frames=FLAGS.max_frames,
         overwrite=FLAGS.overwrite,
     )
-    print(segment_and_score(Path(arguments[0]), Path(FLAGS.out).expanduser(), options))
+    print(segment_and_score(images, Path(FLAGS.out).expanduser(), options))

@@ -1,5 +1,6 @@
 """Segmentation data: plain image and label folders, and the Cityscapes family as downloaded."""
 
+import logging
 import re
 from collections import Counter
 from pathlib import Path
@@ -14,6 +15,8 @@ from natsort import natsorted
 from trust_jax.data.images import IMAGE_SUFFIXES, check_frame_size, list_files, read_image
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.types import Image
+
+logger = logging.getLogger(__name__)
 
 Mask = UInt8[np.ndarray, "height width"]
 """Class ids, and `VOID`."""
@@ -36,6 +39,7 @@ DATASETS = {
 """Where each keeps its images and labels, and the split that the benchmark uses."""
 
 _LABEL_SUFFIXES = frozenset({".png", ".bmp", ".pgm", ".tif", ".tiff"})  # Lossless ones.
+_UNREAD_PICTURES = frozenset({".dng", ".exr", ".gif", ".heic", ".heif", ".jp2", ".jxl"})
 _BENCHMARK_NAMES = {
     re.compile(r"(.+)_leftImg8bit(_foggy_beta_.+|_rain_alpha_.+)?"): "_gtFine_labelIds",
     re.compile(r"(.+)_rgb_anon"): "_gt_labelIds",
@@ -76,6 +80,12 @@ def list_samples(images: Path, labels: Path | None = None) -> list[Sample]:
         raise InputError(f"{images} does not exist.")
     root = images if images.is_dir() else images.parent
     files = _image_files(images) if images.is_dir() else [images]
+    if labels and labels.is_dir() and labels.samefile(root):
+        files = [f for f in files if f.suffix.lower() not in _LABEL_SUFFIXES or _benchmark_stem(f)]
+        if not files:
+            raise InputError(
+                f"In {labels}, pictures cannot be told from labels. Give each kind its own folder."
+            )
     paths = [file.relative_to(root) for file in files]
     folders = {path.parent for path in paths}
     found = {folder: label_files(labels, folder) if labels else {} for folder in folders}
@@ -86,6 +96,9 @@ def list_samples(images: Path, labels: Path | None = None) -> list[Sample]:
         name = stem if stems[stem.casefold()] == 1 else path.as_posix()
         label_file = known.get(path.stem) or known.get(_benchmark_stem(path))
         samples.append(Sample(name, root / path, label_file))
+    for name, count in Counter(sample.name for sample in samples).items():
+        if count > 1:
+            raise InputError(f"Two pictures in {root} would both be named {name}. Rename one.")
     if labels and not any(sample.labels for sample in samples):
         expected = labels / paths[0].with_name(f"{_benchmark_stem(paths[0]) or paths[0].stem}.png")
         raise InputError(f"No image has labels in {labels}: expected files such as {expected}.")
@@ -114,7 +127,7 @@ def label_files(labels: Path, subfolder: Path = Path()) -> dict[str, Path]:
 
 def read_mask(path: Path, scheme: LabelScheme, shape: tuple[int, ...]) -> Mask:
     """Reads the labels of a picture of `shape`: grey levels or palette indices, not colours."""
-    values = _read_ids(path)
+    values, greys = _read_ids(path)
     if values.shape != shape:
         raise InputError(
             f"{path} is {values.shape[1]}x{values.shape[0]}, but its picture is "
@@ -141,10 +154,17 @@ def read_mask(path: Path, scheme: LabelScheme, shape: tuple[int, ...]) -> Mask:
             f"{path} holds the id {values[wrong][0]}, which is neither one of the model's "
             f"{scheme.num_classes} classes nor void ({VOID})."
         )
+    # An optimiser such as optipng turns grey levels into a palette, in an order of its own.
+    if greys is not None and (classes[greys] != unknown).all() and (greys % VOID).any():
+        raise InputError(
+            f"{path} has a palette of greys, so its ids could be the indices or the levels. "
+            "Save it as plain greyscale."
+        )
     return mask.astype(np.uint8)
 
 
-def _read_ids(path: Path) -> np.ndarray:
+def _read_ids(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns the ids; and, if a palette of greys shows them as other numbers, those too."""
     try:
         with PIL.Image.open(path) as picture:
             check_frame_size(path, *picture.size)
@@ -158,7 +178,10 @@ def _read_ids(path: Path) -> np.ndarray:
             values = colours[..., 0]
     if values.ndim != 2 or upright.mode == "F":
         raise InputError(f"{path} holds {upright.mode} colours. Labels need one class id a pixel.")
-    return values.astype(np.int32)
+    palette = np.reshape(upright.getpalette() or [], (-1, 3))
+    is_grey = palette.size and (palette == palette[:, :1]).all()
+    greys = palette[:, 0].take(values, mode="clip") if is_grey else values
+    return values.astype(np.int32), None if np.array_equal(greys, values) else greys
 
 
 def _image_files(folder: Path) -> list[Path]:
@@ -173,6 +196,11 @@ def _image_files(folder: Path) -> list[Path]:
         raise InputError(
             f"{folder} holds no images. Give the folder that does, or a Cityscapes or ACDC split "
             "such as leftImg8bit/val."
+        )
+    others = [f for f in folder.glob("[!.]*") if f.suffix.lower() in _UNREAD_PICTURES]
+    if others:
+        logger.warning(
+            "Skipping %d picture(s) of an unread format, like %s.", len(others), min(others)
         )
     return files
 

@@ -80,11 +80,14 @@ def segment_and_score(images: Path, out: Path, options: Options) -> str:
     """Runs the `segment` job, writes metrics.json if there are labels, and returns a summary."""
     tally = Tally()
     run = segment(images, out, options, lambda p, labels: tally.add(p.mask, p.confidence, labels))
+    report = tally.report(run["classes"])
+    if options.labels:
+        write_json(out / segment_results.METRICS, {"version": segment_results.VERSION, **report})
     summary = f"{out}: {run['frames']} masks"
+    if not run["complete"]:
+        raise KeyboardInterrupt(f"Interrupted. {summary}, and the model as adapted so far.")
     if not options.labels:
         return summary
-    report = tally.report(run["classes"])
-    write_json(out / segment_results.METRICS, report)
     rows = [
         [row[key] for key in ("class", "iou", "precision", "recall")] for row in report["per_class"]
     ]

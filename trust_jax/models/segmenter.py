@@ -50,8 +50,8 @@ class SegmenterSpec:
         void_id: What marks unlabelled pixels in this model's label files, besides 255.
         zero_is_void: Whether those files count classes from 1, as ADE20K's do.
         shape: The height and width that the network sees.
-        prompt: The kind of prompt that was trained with the weights, or "none".
         files: The text of the two configuration files, to be saved with adapted weights.
+        prompt: The kind of prompt that was trained with the weights, or "none".
     """
 
     class_names: tuple[str, ...]
@@ -60,9 +60,9 @@ class SegmenterSpec:
     shape: tuple[int, int]
     config: SegformerConfig
     preprocessor: Preprocessor
-    layout: Layout
-    prompt: str
     files: tuple[str, str]
+    layout: Layout = dataclasses.field(default_factory=lambda: Layout((), None))
+    prompt: str = "none"
 
 
 class Segmenter(NamedTuple):
@@ -94,23 +94,43 @@ def load_segmenter(
     Raises:
         InputError: If `size` is invalid, or the model cannot be fetched or is unsupported.
     """
-    checkpoint = Checkpoint(
-        model, revision or (_DEFAULT_REVISION if model == DEFAULT_MODEL else None)
-    )
-    SegformerConfig.read(checkpoint.config)  # Refuses another kind of model before its download.
-    with checkpoint.weights(np.float32) as weights:
-        segmenter = _build(checkpoint, weights, size)
-    if not (path := checkpoint.folder / PROMPTS_FILE).exists():
-        return segmenter
-    kind, prompts = _read_prompts(path)
-    return Segmenter(dataclasses.replace(segmenter.spec, prompt=kind), segmenter.weights, prompts)
+    return SegmenterFiles(model, size, revision).load()
 
 
-def untrained_segmenter(
-    model: str | os.PathLike[str], *, size: tuple[int, int] | None = None, seed: int = 0
-) -> Segmenter:
-    """Returns the network that `model`'s configuration files describe, with random weights."""
-    return _build(Checkpoint(model), FreshWeights.seeded(seed), size)
+class SegmenterFiles:
+    """A checkpoint whose configuration has been checked, and whose weights are not yet fetched.
+
+    Attributes:
+        spec: Complete but for its `layout` and `prompt`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        size: tuple[int, int] | None = None,
+        revision: str | None = None,
+    ) -> None:
+        self.revision = revision or (_DEFAULT_REVISION if model == DEFAULT_MODEL else None)
+        self._checkpoint = Checkpoint(model, self.revision)
+        self.spec = _read_spec(self._checkpoint, size)
+
+    def load(self) -> Segmenter:
+        with self._checkpoint.weights(np.float32) as weights:
+            segmenter = self._build(weights)
+        if not (path := self._checkpoint.folder / PROMPTS_FILE).exists():
+            return segmenter
+        kind, prompts = _read_prompts(path)
+        spec = dataclasses.replace(segmenter.spec, prompt=kind)
+        return Segmenter(spec, segmenter.weights, prompts)
+
+    def untrained(self) -> Segmenter:
+        """Returns the network with random weights."""
+        return self._build(FreshWeights.seeded(0))
+
+    def _build(self, weights: Weights) -> Segmenter:
+        network = Segformer(weights, self.spec.config, len(self.spec.class_names))
+        layout, values = Layout.split(network)
+        return Segmenter(dataclasses.replace(self.spec, layout=layout), jax.device_put(values), {})
 
 
 def save_segmenter(segmenter: Segmenter, folder: Path) -> None:
@@ -127,9 +147,14 @@ def save_segmenter(segmenter: Segmenter, folder: Path) -> None:
         safetensors.numpy.save_file(prompts, folder / PROMPTS_FILE, metadata)
 
 
-def _build(checkpoint: Checkpoint, weights: Weights, size: tuple[int, int] | None) -> Segmenter:
+def _read_spec(checkpoint: Checkpoint, size: tuple[int, int] | None) -> SegmenterSpec:
     config = SegformerConfig.read(checkpoint.config)
     names = _class_names(checkpoint.config)
+    if not any(checkpoint.folder.glob("*processor_config.json")):  # As a Trainer leaves it.
+        raise InputError(
+            f"{checkpoint.folder} has no preprocessor_config.json. Save the image processor that "
+            "the model was trained with into the same folder."
+        )
     images = checkpoint.image_processor_config()
     width, height = _checked_size(_own_size(images) if size is None else size, config.min_side)
     resized = {"do_resize": True, "size": {"height": height, "width": width}}
@@ -137,26 +162,22 @@ def _build(checkpoint: Checkpoint, weights: Weights, size: tuple[int, int] | Non
     preprocessor = Preprocessor.from_config(images)
     if preprocessor.resample not in FILTERS:
         raise images.error("resample must be 2 (bilinear) or 3 (bicubic).")
-    layout, values = Layout.split(Segformer(weights, config, len(names)))
     void_id = checkpoint.config.values.get("semantic_loss_ignore_index", 255)
     if type(void_id) is not int:
         raise checkpoint.config.error(f"semantic_loss_ignore_index={void_id!r} is not an integer.")
     saved_config = {key: v for key, v in checkpoint.config.values.items() if key != "torch_dtype"}
-    spec = SegmenterSpec(
+    return SegmenterSpec(
         class_names=names,
         void_id=void_id,
         zero_is_void=images.get("do_reduce_labels", images.get("reduce_labels", False)),
         shape=(height, width),
         config=config,
         preprocessor=preprocessor,
-        layout=layout,
-        prompt="none",
         files=(
             json.dumps(saved_config | {"dtype": "float32"}, indent=2),
             json.dumps(images.values, indent=2),
         ),
     )
-    return Segmenter(spec, jax.device_put(values), {})
 
 
 def _class_names(config: Config) -> tuple[str, ...]:

@@ -5,7 +5,8 @@ on the picture's size, and the frozen weights pass round them without being copi
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,8 @@ from trust_jax.segmentation.views import VIEWS, Pixels, scaled
 
 Pictures = UInt8[ArrayLike, "*batch height width 3"]
 """One RGB picture, or a stack of them that makes one batch."""
+
+_PROGRAMS_KEPT = 32
 
 
 class Prediction(NamedTuple):
@@ -45,15 +48,12 @@ def step(state: State, image: Pictures) -> tuple[State, Int[Array, "*batch heigh
     """Returns the next state and the mask."""
     pixels = _checked(image)
     state, logits, _ = _adapt(state, pixels, None)
-    return state, _mask(logits, pixels.shape[:-1])
+    return state, _compiled(_mask, pixels.shape[:-1])(logits)
 
 
 def detailed_step(state: State, image: Pictures) -> tuple[State, Prediction]:
     """Like `step`, with the confidence and the loss."""
-    pixels = _checked(image)
-    state, logits, loss = _adapt(state, pixels, None)
-    mask, confidence = _mask_and_confidence(logits, pixels.shape[:-1])
-    return state, Prediction(mask, confidence, loss)
+    return _predict(state, _checked(image), None)
 
 
 def oracle_step(
@@ -71,26 +71,40 @@ def oracle_step(
             f"Labels must have the image's shape, {pixels.shape[:-1]}, and a share from 0 to 1, "
             f"not {np.shape(labels)} and {share}."
         )
-    truth = Truth(_nearest(labels, state.source.spec.shape), jnp.float32(share))
+    labels = _compiled(_nearest, pixels.shape[:-1], state.source.spec.shape)(labels)
+    return _predict(state, pixels, Truth(labels, jnp.float32(share)))
+
+
+def _predict(state: State, pixels: Array, truth: Truth | None) -> tuple[State, Prediction]:
     state, logits, loss = _adapt(state, pixels, truth)
-    mask, confidence = _mask_and_confidence(logits, pixels.shape[:-1])
+    mask, confidence = _compiled(_mask_and_confidence, pixels.shape[:-1])(logits)
     return state, Prediction(mask, confidence, loss)
 
 
 def _adapt(state: State, pixels: Array, truth: Truth | None) -> tuple[State, Array, Array]:
     before = state.learned.exposure
-    after, scales = _prepare(before, pixels, state.source.spec, state.settings.views)
+    prepare = _compiled(_prepare, pixels.shape, state.settings.views)
+    after, scales = prepare(state.source.spec, before, pixels)
     learned, logits, loss = update(state, scales, truth)
     if before:
         learned = learned._replace(exposure=_unless_failed(loss, after, before))
     return state._replace(learned=learned), logits, loss
 
 
-@functools.partial(jax.jit, static_argnames="views")
+@functools.lru_cache(_PROGRAMS_KEPT)
+def _compiled(function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+    """`jax.jit` would keep every size's program, and a few hundred exhaust the memory maps."""
+    return jax.jit(functools.partial(function, *static))
+
+
 def _prepare(
-    levels: exposure.ExposureState | None, pixels: Array, spec: SegmenterSpec, views: str
+    shape: tuple[int, ...],
+    views: str,
+    spec: SegmenterSpec,
+    levels: exposure.ExposureState | None,
+    pixels: Array,
 ) -> tuple[exposure.ExposureState | None, tuple[Pixels, ...]]:
-    pixels = pixels.reshape(-1, *pixels.shape[-3:])
+    pixels = pixels.reshape(-1, *shape[-3:])
     if levels:
         levels, pixels = jax.lax.scan(exposure.step, levels, pixels)
     return levels, scaled(pixels, spec, VIEWS[views])
@@ -103,21 +117,18 @@ def _unless_failed(
     return optax.tree.where(jnp.isnan(loss), old, new)
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def _nearest(labels: Array, shape: tuple[int, int]) -> Array:
-    labels = labels.reshape(-1, *labels.shape[-2:]).astype(jnp.int32)
-    return jax.image.resize(labels, (len(labels), *shape), "nearest")
+def _nearest(shape: tuple[int, ...], target: tuple[int, int], labels: Array) -> Array:
+    labels = labels.reshape(-1, *shape[-2:]).astype(jnp.int32)
+    return jax.image.resize(labels, (len(labels), *target), "nearest")
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def _mask_and_confidence(logits: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+def _mask_and_confidence(shape: tuple[int, ...], logits: Array) -> tuple[Array, Array]:
     mask, confidence = best_classes(logits, (shape[-2], shape[-1]))
     return mask.reshape(shape), confidence.reshape(shape)
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def _mask(logits: Array, shape: tuple[int, ...]) -> Array:
-    return _mask_and_confidence(logits, shape)[0]
+def _mask(shape: tuple[int, ...], logits: Array) -> Array:
+    return _mask_and_confidence(shape, logits)[0]
 
 
 def _checked(image: Pictures) -> Array:
@@ -130,4 +141,4 @@ def _checked(image: Pictures) -> Array:
             f"An image must be uint8 [height, width, 3] with sides of 1 to {MAX_IMAGE_SIDE}, or a "
             f"stack of such, not {image.dtype} {list(image.shape)}."
         )
-    return jnp.asarray(image)
+    return jax.device_put(image)
