@@ -29,7 +29,7 @@ def detector(monkeypatch):
     detector.loads = 0
 
     def load(choice):
-        detector.loads += 1
+        detector.loads, detector.choice = detector.loads + 1, choice
         return detector
 
     monkeypatch.setattr(DetectorChoice, "load", load)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -137,7 +138,10 @@ def test_a_settings_file_sets_the_method_and_its_settings(detect, content):
         (["--classes_file=junk.mp4", "--classes=a"], 2, "Choose one"),
         (["--tile_size=0"], 2, "tile_size"),
         (["lavfi:color"], 1, "must be the only input"),
-        (["--fps=nan"], 2, "positive"),
+        (["--fps=nan"], 2, "from 0.001"),
+        (["--fps=1e12"], 2, "from 0.001"),
+        ([f"--max_frames={10**20}"], 2, "max_frames"),
+        (["--classes=caf\udce9"], 1, "not valid Unicode"),
         (["--detect_every=0"], 2, "detect_every"),
         (["--resume", "--overwrite"], 2, "Choose one"),
         (["--out="], 2, "--out"),
@@ -228,3 +232,27 @@ def test_the_summary_counts_tracks_and_compares_scores(detect):
     assert summary["per_class"]["red"] == {"tracks": 1, "first_time": 0, "last_time": 1.1}
     assert summary["tracks"] == 2 and summary["per_class"]["blue"]["first_time"] >= 0.6
     assert summary["confidence"]["detector_score"][0] == pytest.approx(250 / 256, abs=0.01)
+
+
+def test_a_large_vocabulary_goes_through_record_detect_resume_and_export(cli, detect, detector):
+    names = tuple(f"thing {index}" for index in range(1203))
+    Path("classes.txt").write_text("\r\n".join(names), encoding="utf-8-sig")
+    three = detector.infer
+    detector.spec = dataclasses.replace(SPEC, class_names=names)
+    detector.infer = lambda prepared: three(prepared)._replace(
+        class_probs=np.eye(3, 1203, 1200, np.float32),
+        class_embeddings=np.zeros((1203, 4), np.float32),
+    )
+    flags = "--classes_file=classes.txt", "--noexposure", "--tile_size=64"
+    assert cli("record", "vidéo 1.mp4", "--out=r.npz", "--model=squares", *flags)[0] == 0
+    assert (detector.choice.classes, detector.choice.tile_size) == (names, 64)
+
+    flags = "--method=vanilla", "--class_thresholds=thing 1201:0.1"
+    detect(*flags, "--max_frames=5", inputs=["r.npz"])
+    detect(*flags, "--resume", inputs=["r.npz"])
+    assert {box["label"] for box in read_lines(OUT)[11]["detections"]} == set(names[1200:])
+    assert json.loads((OUT / "run.json").read_text())["tile_size"] == 64
+    assert cli("export", OUT, "--format=coco", "--out=coco.json")[0] == 0
+    exported = json.loads(Path("coco.json").read_text())
+    assert {box["category_id"] for box in exported} == {1201, 1202, 1203}
+    assert len(detect("--classes=a", inputs=["r.npz"], out="other", status=1)) < 300

@@ -43,7 +43,11 @@ def define_flags() -> None:
     flags.DEFINE_bool("exposure", None, "Undo fog before detecting. Default: only for trust_plus.")
     flags.DEFINE_bool("offline", False, "Also use later frames: steadier boxes and fewer gaps.")
     flags.DEFINE_integer(
-        "detect_every", 1, "Run the detector on every K-th frame, and let tracks fill the rest.", 1
+        "detect_every",
+        1,
+        "Run the detector on every K-th frame, and let tracks fill the rest.",
+        1,
+        shared_flags.MAX_COUNT,
     )
     shared_flags.define_frame_flags()
     flags.DEFINE_enum(
@@ -55,7 +59,7 @@ def define_flags() -> None:
     flags.DEFINE_string("image_size", None, "WIDTHxHEIGHT, for a det.txt or COCO results file.")
     flags.register_validator(
         "image_size",
-        lambda size: size is None or bool(re.fullmatch("[1-9][0-9]*x[1-9][0-9]*", size)),
+        lambda size: size is None or bool(re.fullmatch("[1-9][0-9]{0,5}x[1-9][0-9]{0,5}", size)),
         "must be like 1280x720.",
     )
     flags.DEFINE_string("coco_labels", None, "The label file whose ids COCO results use.")

@@ -1,6 +1,7 @@
 """The `trust-jax` program. Nothing heavy is imported until a command's flags have been checked."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -74,6 +75,8 @@ def _dispatch(argv: list[str]) -> None:
         return
     arguments = flags.FLAGS(argv)[1:]
     logging.basicConfig(format="%(levelname)s: %(message)s", handlers=[_AboveProgressBar()])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     use_compilation_cache()

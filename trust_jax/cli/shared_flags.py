@@ -1,12 +1,11 @@
 """Flags that several commands take."""
 
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from trust_jax.data.class_names import read_class_names
+from trust_jax.data.class_names import check_encodable, read_class_names
 from trust_jax.data.streams import Input, parse_input
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.pipeline.settings_file import read_settings
@@ -15,6 +14,9 @@ if TYPE_CHECKING:
     from trust_jax.pipeline.streaming import DetectorChoice
 
 FLAGS = flags.FLAGS
+
+MAX_COUNT = 2**31 - 1
+"""Frames are numbered in 32 bits."""
 
 METHODS = (
     *("trust_plus", "vanilla", "bca_plus", "stad_vmf", "stad_gaussian", "trust", "trust_gaussian"),
@@ -66,6 +68,7 @@ def detector_choice() -> "DetectorChoice":
         classes = read_class_names(Path(FLAGS.classes_file).expanduser())
     else:
         raise flags.Error("Choose one of --classes and --classes_file.")
+    check_encodable(classes or (), "The classes")
 
     from trust_jax.pipeline.streaming import DetectorChoice
 
@@ -74,12 +77,14 @@ def detector_choice() -> "DetectorChoice":
 
 def define_frame_flags() -> None:
     """Defines the flags that say how to read frames."""
-    flags.DEFINE_integer("max_frames", None, "Stop after this many frames of each input.", 1)
+    flags.DEFINE_integer(
+        "max_frames", None, "Stop after this many frames of each input.", 1, MAX_COUNT
+    )
     flags.DEFINE_float(
         "fps", None, "Frames a second, in place of the input's own times. Pictures have 25."
     )
     flags.register_validator(
-        "fps", lambda fps: fps is None or 0 < fps < math.inf, "must be a positive number."
+        "fps", lambda fps: fps is None or 0.001 <= fps <= 10_000, "must be from 0.001 to 10,000."
     )
     flags.DEFINE_bool("every_frame", False, "Make a live stream wait, so that no frame is dropped.")
 

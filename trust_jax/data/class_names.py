@@ -28,6 +28,12 @@ def read_class_names(path: Path) -> tuple[str, ...]:
     return tuple(names)
 
 
+def check_encodable(names: Sequence[str], source: str) -> None:
+    """Refuses what Python makes of bytes in another encoding: no UTF-8 file could hold it."""
+    for name in filter(re.compile("[\ud800-\udfff]").search, names):
+        raise InputError(f"{source}: {name!a} is not valid Unicode. Give it in UTF-8.")
+
+
 def abridged(names: Sequence[str], most: int = 12) -> str:
     """Lists names for a one-line message, however many there are."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from trust_jax.data import npz
 from trust_jax.data import recording_format as layout
-from trust_jax.data.class_names import abridged
+from trust_jax.data.class_names import abridged, check_encodable
 from trust_jax.data.storage import check_version
 from trust_jax.errors import InputError
 from trust_jax.types import MODERATE, SATURATING, DetectorSpec, FrameOutputs, ScoreScale
@@ -242,6 +242,7 @@ def _class_names(array: np.ndarray, source: str) -> tuple[str, ...]:
         raise InputError(f"{source}: class_names is empty.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{source}: class_names has {repeated[0]!r} more than once.")
+    check_encodable(names, source)
     return names
 
 

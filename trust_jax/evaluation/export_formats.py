@@ -66,8 +66,8 @@ def _mot(frames: Iterable[Frame]) -> Iterator[bytes]:
 def _scalabel(frames: Iterable[Frame]) -> Iterator[bytes]:
     return _json_list(
         {
-            "name": frame.picture,
-            "videoName": frame.video,
+            "name": _in_utf8(frame.picture),
+            "videoName": _in_utf8(frame.video),
             "frameIndex": frame.number,
             "url": None,
             "labels": list(_scalabel_labels(frame)),
@@ -87,6 +87,10 @@ def _scalabel_labels(frame: Frame) -> Iterator[dict[str, Any]]:
             "box2d": dict(zip(("x1", "y1", "x2", "y2"), box, strict=True)),
             **_OTHER_SHAPES,
         }
+
+
+def _in_utf8(file_name: str) -> str:
+    return file_name.encode(errors="replace").decode()
 
 
 def _json_list(entries: Iterable[Any]) -> Iterator[bytes]:

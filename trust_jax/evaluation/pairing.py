@@ -81,7 +81,7 @@ def find_runs(folder: Path) -> list[Path]:
 
 def input_of(folder: Path) -> Path:
     """Returns what a run read, as its command line named it."""
-    return Path(results.read_run(folder).get("input", folder))
+    return Path(results.read_run(folder)["input"] or folder)
 
 
 def picture_names(source: Path) -> list[str]:

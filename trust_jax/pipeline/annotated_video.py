@@ -15,7 +15,9 @@ from trust_jax.types import Image
 _TIME_BASE = Fraction(1, 90_000)
 # The file is playable while it grows or if the process dies, and ends as an ordinary MP4.
 _MUXER_OPTIONS = {"movflags": "hybrid_fragmented+frag_keyframe"}
-_ENCODER_OPTIONS = {"preset": "superfast", "crf": "22", "bf": "0", "g": "60"}
+# With these two tools back on, the fastest preset looks as good as the next in about half the time.
+_X264_TOOLS = "cabac=1:deblock=0,0"
+_ENCODER_OPTIONS = {"preset": "ultrafast", "x264-params": _X264_TOOLS, "crf": "22", "g": "60"}
 
 
 class AnnotatedVideo:
@@ -24,7 +26,7 @@ class AnnotatedVideo:
     def __init__(self, path: Path, class_names: Sequence[str], fps: float) -> None:
         self._class_names = class_names
         self._container = av.open(str(path.absolute()), "w", container_options=_MUXER_OPTIONS)
-        rate = max(Fraction(fps).limit_denominator(1001), Fraction(1, 1000))
+        rate = Fraction(min(max(fps, 0.001), 10_000)).limit_denominator(1001)
         self._stream = self._container.add_stream("libx264", rate, _ENCODER_OPTIONS)
         self._stream.time_base = _TIME_BASE
         encoder = self._stream.codec_context

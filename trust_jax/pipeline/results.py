@@ -25,6 +25,7 @@ SUMMARY, TRACKS, PLOT = SUMMARY_FILES = "summary.json", "tracks.csv", "summary.p
 FILES = (CHECKPOINT, RUN, DETECTIONS, BOXES, TIMELINE, VIDEO, METRICS, *SUMMARY_FILES)
 
 _KINDS: dict[str, Any] = {
+    "input": str,
     "classes": list,
     "threshold": (int, float),
     "frames": int,
@@ -33,7 +34,13 @@ _KINDS: dict[str, Any] = {
     "given_settings": list,
 }
 # What `run.json` means by lacking them.
-_OPTIONAL = {"tile_size": 0, "class_thresholds": {}, "settings": {}, "given_settings": []}
+_OPTIONAL = {
+    "input": "",
+    "tile_size": 0,
+    "class_thresholds": {},
+    "settings": {},
+    "given_settings": [],
+}
 
 BOX = np.dtype(
     [("frame", "<i4"), ("box", "<f4", 4), ("score", "<f4"), ("label", "<u2"), ("track_id", "<i4")]
@@ -79,6 +86,8 @@ def read_run(folder: Path) -> dict[str, Any]:
     for key, kind in _KINDS.items():
         if not isinstance(run.get(key), kind):
             raise InputError(f"{path} is damaged: {key!r} is {run.get(key)!r}.")
+    if not all(isinstance(value, int | float) for value in run["class_thresholds"].values()):
+        raise InputError(f"{path} is damaged: a class's threshold is not a number.")
     return run
 
 

@@ -66,7 +66,7 @@ def write_summary(folder: Path, run: Mapping[str, Any]) -> None:
 def describe_tracks(folder: Path) -> list[str]:
     """Returns a line about a finished run's tracks, or none if it has no summary or no tracks."""
     path = folder / results.SUMMARY
-    per_class = read_json_object(path)["per_class"] if path.exists() else {}
+    per_class = read_json_object(path).get("per_class", {}) if path.exists() else {}
     counts = [f"{row['tracks']} {' '.join(name.split())}" for name, row in per_class.items()]
     return [f"Tracks: {abridged(counts)}"] if counts else []
 
