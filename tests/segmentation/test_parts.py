@@ -11,6 +11,8 @@ from trust_jax.segmentation.memory import Bank
 from trust_jax.segmentation.normalisation import Statistics, normalise
 from trust_jax.segmentation.objectives import OBJECTIVES, region_weights
 from trust_jax.segmentation.prompts.dvpt import PatchPrompt
+from trust_jax.segmentation.settings import MethodSettings
+from trust_jax.segmentation.state import Trained, optimiser
 
 RNG = np.random.default_rng(0)
 FIRST, SECOND = RNG.normal(2, 3, (2, 2, 4, 5, 64)).astype(np.float32)
@@ -79,6 +81,18 @@ def test_the_bank_votes_with_the_classes_of_similar_pixels():
     _, second = vote(bank, features, -logits, jax.random.key(1))
     assert not np.any(first)
     np.testing.assert_allclose(second, logits / 20, atol=1e-4)
+
+
+def test_the_optimiser_is_torchs_adamw_on_small_and_large_tensors():
+    values = {"small": FIRST, "large": RNG.normal(size=2**19 + 1).astype(np.float32)}
+    ours = optimiser(MethodSettings(trained="all", learning_rate=0.1, weight_decay=0.5))
+    student, gradients = Trained(values, {}), Trained({n: v + 9 for n, v in values.items()}, {})
+    updates, _ = jax.jit(lambda g, v: ours.update(g, ours.init(v), v))(gradients, student)
+    for name, value in values.items():
+        theirs = torch.tensor(value)
+        theirs.grad = theirs + 9
+        torch.optim.AdamW([theirs], 0.1, weight_decay=0.5).step()
+        np.testing.assert_allclose(value + updates.weights[name], theirs, atol=1e-5)
 
 
 def test_dvpt_holds_back_only_its_agnostic_patch():

@@ -21,6 +21,8 @@ from trust_jax.segmentation.settings import TRAINED, MethodSettings
 
 logger = logging.getLogger(__name__)
 
+_LARGE = 2**19
+
 
 class Trained(NamedTuple):
     """The values that a method trains. All others stay in the source model, undifferentiated."""
@@ -82,12 +84,15 @@ def optimiser(settings: MethodSettings) -> optax.GradientTransformation:
     """AdamW, or Adam with an L2 penalty. It is built inside the step, so that rates are leaves."""
 
     def adam(rate: Any) -> optax.GradientTransformation:
-        # On one long vector, it compiles once and not once for each tensor.
         steps = optax.chain(
             optax.add_decayed_weights(settings.l2_penalty),
             optax.adamw(rate, weight_decay=settings.weight_decay),
         )
-        return optax.flatten(steps)
+        # Joined in one vector, small tensors compile once. Large ones would be slow to copy.
+        return optax.partition(
+            {"small": optax.flatten(steps), "large": steps},
+            lambda values: {n: "large" if v.size > _LARGE else "small" for n, v in values.items()},
+        )
 
     prompt_rate = settings.learning_rate * settings.prompt_rate_factor
     parts = (

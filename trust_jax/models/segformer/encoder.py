@@ -71,7 +71,7 @@ class _Attention(nnx.Module):
             _kept(y).reshape(len(y), self.heads, -1)
             for y in (self.query(tokens), self.key(context), self.value(context))
         )
-        return self.output(_kept(attend(query, key, value).reshape(x.shape)))
+        return self.output(_kept(attend(query, key, value).reshape(tokens.shape))).reshape(x.shape)
 
 
 class _Depthwise(nnx.Module):
