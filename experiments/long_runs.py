@@ -66,7 +66,8 @@ def measure(name: str, out: Path, *arguments: object) -> tuple:
     kibibytes, cpu_seconds = map(float, report.split()[-2:])
     frames = sum(read_run(state.parent)["frames"] for state in (out / name).rglob(CHECKPOINT))
     states = (np.load(state) for state in (out / name).rglob(CHECKPOINT))
-    finite = all(np.isfinite(array).all() for state in states for array in state.values())
+    numbers = (array for state in states for array in state.values() if array.dtype.kind == "f")
+    finite = all(np.isfinite(array).all() for array in numbers)
     return name, frames, round(kibibytes / 1024), round(seconds, 1), round(cpu_seconds, 1), finite
 
 

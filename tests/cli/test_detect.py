@@ -4,6 +4,7 @@ from pathlib import Path
 
 import filelock
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
 import pytest
 
@@ -65,6 +66,20 @@ def test_replay_equals_streaming(cli, detect, detector, video, every):
     for name in "frame", "box", "score", "label", "track_id":
         np.testing.assert_allclose(getattr(replayed, name), getattr(streamed, name), rtol=1e-5)
     assert not Path("r/annotated.mp4").exists()
+
+
+def test_phone_footage_gives_upright_boxes_at_its_own_times(detect, detector):
+    upright, times = squares(3, width=61, height=121), [0, 0.03, 0.9]
+    sideways = np.rot90(upright, axes=(1, 2))
+    write_video(Path("clip.MOV"), sideways, times, rotation=-90)
+    exif = PIL.Image.Exif()
+    exif[PIL.ExifTags.Base.Orientation] = 6
+    PIL.Image.fromarray(sideways[0]).save("photo.JPG", exif=exif, quality=100, subsampling=0)
+    detect("--method=vanilla", inputs=["clip.MOV", "photo.JPG"])
+    assert detector.times[:3] == [line["time"] for line in read_lines(OUT / "clip")] == times
+    for name in "clip", "photo":
+        assert read_lines(OUT / name)[0]["detections"][0]["box"] == [10, 30, 40, 60]
+        assert next(read_video(OUT / name / "annotated.mp4"))[1].shape == (122, 62, 3)
 
 
 def test_several_inputs_share_one_model_and_no_state(detect, detector):

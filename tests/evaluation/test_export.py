@@ -91,6 +91,8 @@ def test_coco_results_without_labels_replay_as_they_were(out, tmp_path):
 
 
 def test_trackers_reads_a_mot_file_for_each_run(out, tmp_path):
+    labelled = export(out, tmp_path, "mot", Options(labels=out.parent / "clips"))
+    assert [path.name for path in labelled] == ["clip0.txt", "clip1.txt"]
     assert len(export(out, tmp_path, "mot", Options())) == 2
     names = Predictions.from_folder(out / "clip1.clear").class_names
     found = [

@@ -80,8 +80,10 @@ def _videos(folder: Path, options: Options, *, unique_ids: bool) -> dict[str, It
             f"The {len(runs)} runs in {folder} would share image ids. Export each by itself, or "
             "give --labels one COCO file that covers them all."
         )
-    if paired:
-        return {run.name: _labelled(run, options) for run in paired}
+    if paired:  # The labels' own names, unless drifted copies of a clip would share one.
+        are_distinct = len({run.clip for run in paired}) == len(paired)
+        named = {run.clip if are_distinct else run.name: run for run in paired}
+        return {name: _labelled(run, name, options) for name, run in named.items()}
     if len(runs) > 1:
         names = [run.relative_to(folder).as_posix() for run in runs]
     else:
@@ -106,7 +108,7 @@ def _unlabelled(folder: Path, video: str, options: Options) -> Iterator[Frame]:
         yield Frame(video, number, picture, number + 1, classes, boxes)
 
 
-def _labelled(run: LabelledRun, options: Options) -> Iterator[Frame]:
+def _labelled(run: LabelledRun, video: str, options: Options) -> Iterator[Frame]:
     """Yields the frames and classes that the labels have, under their names and ids."""
     labels, label_of = run.alignment.labels, run.alignment.label_of
     ids = labels.class_ids or range(1, len(labels.class_names) + 1)
@@ -120,7 +122,7 @@ def _labelled(run: LabelledRun, options: Options) -> Iterator[Frame]:
             image_id = json.loads(tags["image_id"]) if "image_id" in tags else number + 1
             boxes = found[label_of[found["label"]] >= 0]
             boxes["label"] = label_of[boxes["label"]]
-            yield Frame(run.name, number, picture, image_id, classes, boxes)
+            yield Frame(video, number, picture, image_id, classes, boxes)
 
 
 def _chosen_boxes(folder: Path, options: Options) -> Iterator[np.ndarray]:

@@ -52,8 +52,10 @@ def read_scalabel(document: Any, path: Path) -> dict[str, Labels]:
 
     declared = _leaf_names((document.get("config") or {}).get("categories") or [])
     found = sorted({str(box.class_name) for boxes in annotations.values() for box in boxes})
-    if not declared and set(map(plain_name, found)) <= set(_BDD_CLASSES):
-        declared = list(_BDD_CLASSES)  # A class that one video lacks was still labelled in it.
+    spellings = {plain_name(name): name for name in found}
+    if not declared and spellings.keys() <= set(_BDD_CLASSES):
+        # A class that one video lacks was still labelled in it.
+        declared = [spellings.get(name, name) for name in _BDD_CLASSES]
     class_names = list(dict.fromkeys([*declared, *found]))
     return {
         video: Labels.from_annotations(class_names, annotations[video], video_frames)
