@@ -26,12 +26,12 @@ from trust_jax.types import Adapter, Detections
 Ranges = Mapping[str, tuple[float, float]]
 
 FITTED: Ranges = {
-    "nms_iou": (0.55, 0.75),
-    "min_affinity": (0.18, 0.32),
-    "appearance_sharpness": (2.0, 8.0),
-    "history_seconds": (0.3, 0.9),
+    "nms_iou": (0.5, 0.7),
+    "min_affinity": (0.15, 0.3),
+    "appearance_sharpness": (2.0, 6.0),
+    "strength_sharpness": (0.2, 0.8),
+    "history_seconds": (0.25, 0.7),
     "disagreement_doubt": (1.0, 3.0),
-    "idle_doubt": (2.0, 6.0),
 }
 """The settings of trust_plus that searches vary."""
 

@@ -73,7 +73,7 @@ def test_a_short_miss_is_bridged_and_a_long_one_is_not(scale, fps):
 def test_a_dip_is_lifted_and_a_flash_is_doubted():
     frames = [([BOX], [0.95])] * 10 + [(CROWD[:2], [0.4, 0.95])]
     dip, flash = follow(frames).scores[-1, :2]
-    assert dip > 0.85 and flash < dip
+    assert dip > 0.85 and flash < 0.9
 
 
 def test_labels_hold_through_flicker():
@@ -130,6 +130,18 @@ def test_ids_survive_camera_jolts():
     assert (found.track_ids[:, :6] == np.arange(6)).all()
     np.testing.assert_allclose(found.boxes[:, :6], [boxes for boxes, _ in frames], atol=1)
     assert follow(frames, camera_weight=0).track_ids.max() > 5
+
+
+def test_a_steady_camera_is_seldom_taken_to_move():
+    noise = np.random.default_rng(0).normal(0, 2, (60, 6, 4))
+    found = follow([(CROWD + errors, [0.95] * 6) for errors in noise])
+    assert found.trace.camera_shift.any(axis=1).mean() < 0.1
+
+
+def test_a_track_born_on_a_duplicate_does_not_take_over_its_object():
+    beside = BOX + right(20)
+    frames = [([BOX], [0.9])] * 15 + [([BOX, beside], [0.9, 0.9])] + [([BOX + right(14)], [0.9])]
+    assert follow(frames).track_ids[-2:, :2].tolist() == [[0, 1], [0, -1]]
 
 
 def test_weak_clutter_leaves_slots_for_confident_newcomers():

@@ -14,6 +14,8 @@ ANCHORS = 12
 _PROPOSERS = 4
 _VOTE_RADIUS = 0.3  # Of a box's size.
 _OUTLIER_DISTANCE = 0.05  # Squared, of a box's size.
+_BOX_NOISE = 0.03  # Of its size. It keeps a lone box, which has no scatter, from seeming exact.
+_SIGNIFICANCE = 3  # The James-Stein shrinkage, in variances of the mean.
 _STILLNESS_PRIOR = 2  # Boxes' worth of belief that the camera kept its course.
 
 
@@ -49,12 +51,19 @@ def jitter(
     measured: Float[Array, "tracks 4"],
     weights: Float[Array, " tracks"],
 ) -> Float[Array, " 2"]:
-    """The part of the matched tracks' errors that they share: a robust mean, shrunk to zero."""
+    """The part of the matched tracks' errors that they share: a robust mean, shrunk to zero.
+
+    It is exactly zero unless it stands out from their scatter, so a steady camera adds no noise.
+    """
     size = boxes.sizes(predicted)
     errors = boxes.centres(measured) - boxes.centres(predicted)
     weights /= 1 + jnp.sum((errors / size) ** 2, axis=-1) / _OUTLIER_DISTANCE
     precise = weights[:, None] / size  # Small boxes are placed to fewer pixels.
-    shared = jnp.sum(precise * errors, axis=0) / (precise.sum(axis=0) + TINY)
+    total = precise.sum(axis=0) + TINY
+    shared = jnp.sum(precise * errors, axis=0) / total
+    scatter = (precise * (errors - shared)) ** 2 + (weights[:, None] * _BOX_NOISE) ** 2
+    variance = jnp.sum(scatter / total**2)
+    shared *= jnp.maximum(1 - _SIGNIFICANCE * variance / (jnp.sum(shared**2) + TINY), 0)
     return shared * weights.sum() / (weights.sum() + _STILLNESS_PRIOR)
 
 

@@ -34,10 +34,10 @@ _MIN_RUNNER_UP, _MAX_RUNNER_UP = 0.1, 0.24
 
 class EvidenceSettings(Settings):
     weak_score: float = number()  # A track gets its id once it scores this.
-    history_seconds: float = number(0.5, within=(1e-3, 1e3), search=(0.2, 2))
-    disagreement_doubt: float = number(2.0, within=(0, 100), search=(0, 4))
+    history_seconds: float = number(0.302, within=(1e-3, 1e3), search=(0.2, 2))
+    disagreement_doubt: float = number(2.458, within=(0, 100), search=(0, 4))
     miss_doubt: float = number(0.3, within=(0, 100), search=(0, 2))
-    idle_doubt: float = number(4.0, within=(0, 100), search=(0, 8))  # Per second.
+    idle_doubt: float = number(3.0, within=(0, 100), search=(0, 8))  # Per second.
     coast_seconds: float = number(1.0, within=(0, 1e3))
     class_seconds: float = number(2.0, within=(1e-3, 1e3), search=(0.5, 5))
     runner_up_weight: float = number(1.0)

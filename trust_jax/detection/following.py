@@ -20,6 +20,8 @@ from trust_jax.types import DetectorSpec
 _MIN_BIRTH_STRENGTH = 0.05
 _RESERVED_SLOTS = 0.2  # The share that only confident boxes may take.
 _NEWBORN_PULL = 0.375  # The share of the way.
+_ESTABLISHED_HITS = 10
+_CLAIM_SECONDS = 2 / 3  # How fast a missed track loses its precedence.
 _FAINT = 0.02  # Strengths under this count as alike.
 _LEAVING_SPEED = 0.2  # Box sizes a second.
 _LEAVING_SECONDS = 0.15  # How long a track coasts out through the edge.
@@ -29,9 +31,9 @@ _APPEARANCE_SECONDS = 0.1
 
 class FollowSettings(Settings):
     score_ceiling: float = number(within=(1e-3, 1))
-    min_affinity: float = number(0.25, search=(0.1, 0.4))
-    appearance_sharpness: float = number(4.0, within=(0, 100), search=(0, 12))
-    strength_sharpness: float = number(0.2, within=(0, 100))
+    min_affinity: float = number(0.26, search=(0.1, 0.4))
+    appearance_sharpness: float = number(4.845, within=(0, 100), search=(0, 12))
+    strength_sharpness: float = number(0.759, within=(0, 100), search=(0, 1.5))
     camera_weight: float = number(1.0)
 
 
@@ -60,7 +62,7 @@ def _init(spec: DetectorSpec, _: FollowSettings, slots: SlotSettings) -> Followi
 def _associate(
     settings: FollowSettings, state: Following, predicted: boxes.Boxes, found: _Candidates
 ) -> Int[Array, " tracks"]:
-    """One matching by overlap, look and strength, in which strong pairs take precedence."""
+    """One matching by overlap, look and strength, in which strong, proven tracks go first."""
     # A newborn track has no velocity yet, so it is assumed to have moved towards each box.
     drawn = jnp.where(state.slots.hits < 2, _NEWBORN_PULL, 0)[:, None, None]
     towards = (
@@ -75,7 +77,10 @@ def _associate(
         # A cosine of exactly 0 comes from a box without features, which is no evidence.
         unlike += settings.appearance_sharpness * jnp.where(cosine == 0, 0, 1 - cosine)
     affinity = overlap * jnp.exp(-unlike)
-    precedence = state.slots.live[:, None] * jnp.sqrt(strength) * jnp.sqrt(found.strength)
+    # Otherwise a track that began on a duplicate would take its object's box, and so its id.
+    slots = state.slots
+    proven = jnp.minimum(slots.hits / _ESTABLISHED_HITS, 1) * jnp.exp(-slots.idle / _CLAIM_SECONDS)
+    precedence = (slots.live * proven)[:, None] * jnp.sqrt(strength) * jnp.sqrt(found.strength)
     return assign((affinity - settings.min_affinity) * precedence)
 
 
@@ -98,6 +103,7 @@ def _has_left(state: Following, box: boxes.Boxes, image_size: Array) -> Bool[Arr
 
 
 class _Association(NamedTuple):
+    predicted: Float[Array, "tracks 4"]  # After the jolt.
     matched: Int[Array, " tracks"]
     ended: Bool[Array, " tracks"]
     jolt: Float[Array, " 2"]
@@ -115,7 +121,8 @@ def _find_tracks(
     best = slice(camera.ANCHORS)
     jolt = camera.jolt(predicted[anchors], votes > 0, found.boxes[best], found.confident[best])
     jolt *= settings.camera_weight
-    matched = _associate(settings, state, predicted + jnp.tile(jolt, 2), found)
+    predicted += jnp.tile(jolt, 2)
+    matched = _associate(settings, state, predicted, found)
 
     # There is always some clutter to match, so only a partner of like strength counts.
     continued = take(found.strength, matched) > strength / 3
@@ -123,7 +130,7 @@ def _find_tracks(
     scene_break = camera.scene_break(expected, continued, found.confident, known)
     on_clutter = expected & ~continued & (matched != UNMATCHED)
     ended = scene_break.certain | (scene_break.suspected & on_clutter)
-    return _Association(jnp.where(ended, UNMATCHED, matched), ended, jolt, scene_break)
+    return _Association(predicted, jnp.where(ended, UNMATCHED, matched), ended, jolt, scene_break)
 
 
 def _learn(
@@ -154,7 +161,7 @@ def _step(
     patience = jnp.where(state.slots.idle > 0, 0.3 + 0.7 * strength, 1)
     slots = state.slots.without_expired(patience * slot_settings.track_seconds, scene)
     state = state._replace(slots=slots, bank=state.bank.predict(slots.live * scene.clock.interval))
-    matched, ended, jolt, scene_break = _find_tracks(settings, state, found, scene)
+    predicted, matched, ended, jolt, scene_break = _find_tracks(settings, state, found, scene)
     outlived = scene.clock.interval > slot_settings.track_seconds
     new_shot = scene_break.suspected | outlived | (slots.next_id == 0)
     slots = slots.without(ended)
@@ -162,7 +169,6 @@ def _step(
     assert scene.matches is not None
 
     own = _Candidates._make(take(field, scene.matches.candidate) for field in found)
-    predicted = boxes.from_coordinates(state.bank.position) + jnp.tile(jolt, 2)
     settled = (slots.hits > 3) * strength * own.strength
     jitter = settings.camera_weight * camera.jitter(predicted, own.boxes, settled)
     state = state._replace(slots=slots, bank=state.bank.shift(jolt + jitter))

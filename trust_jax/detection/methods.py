@@ -53,7 +53,7 @@ class Method(NamedTuple):
 METHODS = {
     "trust_plus": Method(
         (NMS, MERGE_DUPLICATES, FOLLOWING, EVIDENCE),
-        {"nms_iou": 0.65, "track_seconds": 1.2},
+        {"nms_iou": 0.583, "track_seconds": 1.2},
         exposure=True,
     ),
     # Table 1.
