@@ -1,6 +1,6 @@
 """Measures what tiles find that the whole picture does not, on frames of a labelled video.
 
-    python -m experiments.tiling --clip=CLIPS/clips/mot17-04 --classes=person --tile_size=320
+    python -m experiments.tiling --clip=CLIPS/clips/mot17-04 --tile_size=320
 
 The clip's folder holds video.mp4 and labels.json. The obvious rival, enlarging the whole picture,
 is measured too.
