@@ -1,5 +1,7 @@
 """The loader takes what `save_pretrained` writes, and refuses anything it cannot account for."""
 
+import json
+
 import huggingface_hub
 import numpy as np
 import pytest
@@ -49,6 +51,8 @@ def test_class_embeddings_that_overflow_are_refused(edited):
         ("small-detr", {"backbone_config": {"layer_type": "basic"}}, "layer_type='basic'"),
         ("small-detr", {"d_model": "64"}, "d_model='64' is not valid"),
         ("small-detr", {"encoder_layers": 0}, "encoder_layers=0 is not valid"),
+        ("small-detr", {"encoder_layers": 10**12}, "model.encoder.layers.2.self_attn.q_proj"),
+        ("small-detr", {"num_queries": 10**12}, "query_position_embeddings.weight is F32 [20, 64]"),
         ("small-detr", {"encoder_layers": 1}, "such as model.encoder.layers.1."),
         ("small-detr", {"encoder_attention_heads": 5}, "64 among 5 attention heads"),
         ("small-detr", {"id2label": {"0": "car", "2": "bus"}}, "without a gap"),
@@ -72,6 +76,19 @@ def test_truncated_files_are_named(edited, name):
     path = edited("small") / name
     path.write_bytes(path.read_bytes()[:-20])
     assert name in refusal(path.parent)
+
+
+def test_a_small_file_that_claims_a_huge_tensor_is_refused(edited):
+    path = edited("small-detr") / "model.safetensors"
+    header = json.dumps({BIAS: {"dtype": "F32", "shape": [2**38], "data_offsets": [0, 2**40]}})
+    path.write_bytes(len(header).to_bytes(8, "little") + header.encode())
+    assert f"Cannot read {path}" in refusal(path.parent)
+
+
+@pytest.mark.parametrize("text", ["", "[]", "[" * 100_000], ids=["empty", "list", "nested"])
+def test_a_config_that_is_no_json_object_is_named(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    assert "config.json" in refusal(tmp_path)
 
 
 def test_pickles_are_refused(edited):

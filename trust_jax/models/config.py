@@ -26,7 +26,7 @@ class Config:
     def read(cls, path: Path) -> Self:
         try:
             values = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, RecursionError, ValueError) as error:
             raise InputError(f"Cannot read {path}: {error}") from error
         if not isinstance(values, dict):
             raise InputError(f"{path} must hold a JSON object.")

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -155,7 +156,8 @@ def load_detector(
 
 
 def _checked_names(classes: Iterable[str]) -> tuple[str, ...]:
-    names = () if isinstance(classes, str) else tuple(classes)
+    is_list = isinstance(classes, Iterable) and not isinstance(classes, str)
+    names = tuple(classes) if is_list else ()
     if not names:
         raise InputError(f"classes must be a list of names such as ['car'], not {classes!r}.")
     if len(names) > MAX_CLASSES:
@@ -164,6 +166,8 @@ def _checked_names(classes: Iterable[str]) -> tuple[str, ...]:
     for name in names:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"A class name must be text and not blank, but one is {name!r}.")
+        if any(unicodedata.category(character) == "Cs" for character in name):
+            raise InputError(f"Class {name!r} holds bytes that are not text. Give it in UTF-8.")
         key = " ".join(name.casefold().split())
         if key in seen:
             raise InputError(f"Classes {seen[key]!r} and {name!r} are the same; remove one.")

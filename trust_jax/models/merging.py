@@ -1,5 +1,7 @@
 """Merging several passes of a network into one answer, with as many rows as each pass."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -34,7 +36,8 @@ def merge_prompts(answers: Predictions, class_slots: Int[Array, " classes"]) -> 
         lambda leader, _: boxes.iou(rows.boxes[leader], rows.boxes) > _SAME_ACROSS_PROMPTS,
         queries,
     )
-    best_logits = jax.vmap(lambda *prompt: jax.ops.segment_max(*prompt, queries), out_axes=1)(
+    best_in_group = functools.partial(jax.ops.segment_max, num_segments=queries)
+    best_logits = jax.vmap(best_in_group, out_axes=1)(
         answers.class_logits, group_of.reshape(prompts, queries)
     )
     logits = best_logits.reshape(queries, -1)[:, class_slots]

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import logging
-import textwrap
+import reprlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,8 +63,8 @@ def build_prompts(
     room = max_tokens - tokenizer.num_special_tokens_to_add(is_pair=False)
     if max(lengths) > room:
         raise InputError(
-            f"Class {textwrap.shorten(classes[np.argmax(lengths)], 60)!r} takes {max(lengths)} "
-            f"tokens, but the model's prompt has room for {room}. Shorten it."
+            f"Class {reprlib.repr(classes[np.argmax(lengths)])} takes {max(lengths)} tokens, "
+            f"but the model's prompt has room for {room}. Shorten it."
         )
     groups = _split_evenly(lengths, room)
     if len(groups) > MAX_PROMPTS:
