@@ -18,7 +18,7 @@ from trust_jax.cli.main import main
 
 _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 # An example that would reach a camera or another machine is parsed, and not run.
-_ELSEWHERE = re.compile(r"://|/dev/|--distributed|--coordinator")
+_ELSEWHERE = re.compile(r"""://|/dev/|[ "']\w+:\w|--distributed|--coordinator""")
 
 
 def blocks(page):

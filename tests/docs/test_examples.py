@@ -42,7 +42,7 @@ def run(tmp_path_factory):
 
     def run(folder, *command):
         result = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True
+            command, cwd=folder, env=environment, input="", capture_output=True, text=True
         )
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
@@ -83,12 +83,12 @@ def test_examples_run(run, workspace, tmp_path, page):
     run(folder, sys.executable if needs_extra else PYTHON, examples.__file__, page)
 
 
-@pages_with(r"python -m experiments\.")
+@pages_with(r"python -m experiments\.\w")
 @pytest.mark.filterwarnings("ignore:.* found in sys.modules:RuntimeWarning")
 def test_experiments_take_their_flags(monkeypatch, page):
     monkeypatch.setattr(app, "run", lambda main: flags.FLAGS(sys.argv))
     text = page.read_text(encoding="utf-8").replace("`", "\n")
-    calls = list(examples.commands(text, r"python -m (?=experiments\.)"))
+    calls = list(examples.commands(text, r"python -m (?=experiments\.\w)"))
     assert calls
     for module, *arguments in calls:
         monkeypatch.setattr(sys, "argv", [module, *arguments])
