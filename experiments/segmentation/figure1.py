@@ -20,7 +20,7 @@ TRUE_SHARES = (0.0, 0.01, 0.1, 1.0)
 
 def study(lab: Lab, batch_sizes: Sequence[int] = BATCH_SIZES) -> Result:
     """Every method runs at its preset's learning rate."""
-    figure = Figure(figsize=(15, 3.6), layout="constrained")
+    figure = Figure(figsize=(15, 4.2), layout="constrained")
     means, variances, by_size, by_share = figure.subplots(1, 4)
 
     def miou(method: str, **protocol: Any) -> float:
@@ -38,7 +38,7 @@ def study(lab: Lab, batch_sizes: Sequence[int] = BATCH_SIZES) -> Result:
             axes.plot(headers[1:], scores, marker="o", label=name)
         axes.axhline(miou("source"), color="grey", linestyle="--", label="source")
         axes.set(xlabel=headers[0], ylabel="mIoU (%)")
-        axes.legend(fontsize="small")
+        _add_legend(axes)
     return Result([statistics, *tables], figure)
 
 
@@ -55,13 +55,17 @@ def _statistics(lab: Lab, *panels: Axes) -> Table:
     for index, (axes, name) in enumerate(zip(panels, ("mean", "variance"), strict=True)):
         for label, moments in {"whole test stream": pooled[None], **estimates}.items():
             axes.plot(np.broadcast_to(moments[:, index].mean(-1), len(batch)), label=label)
-        axes.set(xlabel="Step", ylabel=f"BatchNorm {name}, averaged over channels")
-        axes.legend(fontsize="small")
+        axes.set(xlabel="Step", ylabel=f"BatchNorm's {name}, over channels")
+        _add_legend(axes)
     errors = [
         [name, *np.abs(moments - pooled).mean((0, 2)).tolist()]
         for name, moments in estimates.items()
     ]
     return Table(["Mean distance from the test stream's", "mean", "variance"], errors)
+
+
+def _add_legend(axes: Axes) -> None:
+    axes.legend(fontsize="small", ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
 if __name__ == "__main__":

@@ -34,10 +34,8 @@ MAX_SIDE = 2048
 """The longest side that the network is run at."""
 
 PROMPTS_FILE = "model_prompts.safetensors"
-FILES = ("config.json", "preprocessor_config.json", "model.safetensors", PROMPTS_FILE)
-"""What `save_segmenter` writes."""
-
 _PROMPTS_VERSION = "1"
+_CONFIG_FILES = ("config.json", "preprocessor_config.json")
 
 
 @jax.tree_util.register_static
@@ -134,9 +132,9 @@ class SegmenterFiles:
 
 
 def save_segmenter(segmenter: Segmenter, folder: Path) -> None:
-    """Writes `FILES` into a folder that both transformers and `load_segmenter` load."""
+    """Writes a folder that both transformers and `load_segmenter` load."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name, text in zip(FILES, segmenter.spec.files, strict=False):
+    for name, text in zip(_CONFIG_FILES, segmenter.spec.files, strict=True):
         (folder / name).write_text(text, encoding="utf-8")
     tensors = checkpoint_tensors(segmenter.weights)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})

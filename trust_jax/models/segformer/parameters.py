@@ -38,10 +38,10 @@ class Layout:
     structure: Any
 
     @classmethod
-    def split(cls, module: nnx.Module, prefix: str = "") -> tuple[Self, Parameters]:
+    def split(cls, module: nnx.Module) -> tuple[Self, Parameters]:
         leaves, structure = jax.tree.flatten_with_path(module)
         values = {
-            prefix + jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
+            jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
             for path, leaf in leaves
         }
         return cls(tuple(values), structure), values

@@ -1,20 +1,19 @@
 """Resizing at the picture's own size, on the device: pixels on the way in, masks on the way out."""
 
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 from PIL.Image import Resampling
 
 from trust_jax.models.layers import take_rows
-from trust_jax.models.loops import map_chunks
 from trust_jax.models.segformer.operations import interpolation, unfused
 from trust_jax.models.segformer.probabilities import CLASS_AXIS, confidence
 
 _FRACTION_BITS = 22  # Pillow's.
-_ROWS_AT_ONCE = 24
+_BAND = 24
 
 
 def _cubic(x: np.ndarray) -> np.ndarray:
@@ -59,23 +58,22 @@ def best_classes(
 ) -> tuple[Int[Array, "batch height width"], Float[Array, "batch height width"]]:
     """Returns the argmax of the resized logits and its probability.
 
-    A CPU takes a few rows at a time, and never holds all logits at the picture's size.
+    It takes a band of rows at a time, and never holds all logits at the picture's size.
     """
     (batch, classes, rows, columns), (height, width) = logits.shape, shape
     down, across = interpolation(rows, height), interpolation(columns, width)
-    above = (down > 0).argmax(1)
-    taps = above, np.minimum(above + 1, rows - 1), down[np.arange(height), above, None]
+    down = np.pad(down, ((0, -height % _BAND), (0, 0))).reshape(-1, _BAND, rows)
+    above = (down > 0).argmax(-1)
+    taps = above, np.minimum(above + 1, rows - 1), np.take_along_axis(down, above[..., None], -1)
     lines = jnp.moveaxis(logits, 2, 0).reshape(-1, columns)
     widened = jnp.matmul(lines, across.T, precision="highest").reshape(rows, -1)
 
-    def per_pixel(reduce: Callable[[Array], Array]) -> Array:
-        def band(*taps: Array) -> Array:
-            blended = unfused(_blend_rows, widened, *taps).reshape(-1, classes, 1, width)
-            return reduce(blended).reshape(-1, batch, width)
+    def band(taps: tuple[Array, ...]) -> tuple[Array, Array]:
+        blended = unfused(_blend_rows, widened, *taps).reshape(-1, classes, 1, width)
+        return blended.argmax(CLASS_AXIS), confidence(blended)
 
-        return map_chunks(band, *taps, chunk_size=_ROWS_AT_ONCE).swapaxes(0, 1)
-
-    return per_pixel(lambda band: band.argmax(CLASS_AXIS)), per_pixel(confidence)
+    mask, top = (x.reshape(-1, batch, width)[:height].swapaxes(0, 1) for x in lax.map(band, taps))
+    return mask, top
 
 
 def _blend_rows(table: Array, above: Array, below: Array, share: Array) -> Array:
