@@ -20,6 +20,7 @@ from trust_jax.detection.evidence import EVIDENCE, Evidence
 from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.scene import Scene
 from trust_jax.detection.settings import settings_of
+from trust_jax.evaluation.bootstrap import paired_interval
 from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.report import markdown
 from trust_jax.filters.arrays import select, to_simplex
@@ -102,7 +103,7 @@ def measure() -> study.Output:
     table = markdown(
         ["Change", "mAP@0.5", "mAP@[.5:.95]", "HOTA", "Label flips"],
         [
-            [name, c["gain"].map50, c["gain"].map, f"{c['hota']:+.2f}", f"{c['flips']:+d}"]
+            [name, c["gain"].map50, c["gain"].map, c["hota"], f"{c['flips']:+d}"]
             for name, c in changes.items()
         ],
     )
@@ -130,7 +131,7 @@ def _changes(videos: Iterable[Trial], names: Iterable[str], suffix: str) -> dict
     return {
         name + suffix: {
             "gain": scores.gain(name, _WHOLE),
-            "hota": np.subtract(hota[name], hota[_WHOLE]).mean(),
+            "hota": paired_interval(np.subtract(hota[name], hota[_WHOLE]), scores.clips),
             "flips": flips[name] - flips[_WHOLE],
             "per_video": scores.points(name) - scores.points(_WHOLE),
         }
