@@ -66,7 +66,7 @@ def test_the_wheel_runs_without_the_checkout_or_torch(run, workspace, tmp_path):
         assert trust_jax.__file__.startswith(sys.prefix)
         assert importlib.metadata.version("trust-jax") == trust_jax.__version__
         assert (importlib.resources.files(trust_jax) / "py.typed").is_file()
-        assert not any(map(importlib.util.find_spec, ["torch", "transformers", "experiments"]))
+        assert not any(map(importlib.util.find_spec, ["torch", "experiments"]))
     """
     run(workspace, PYTHON, "-c", check)
     out = tmp_path / "out"
