@@ -83,8 +83,8 @@ VARIANTS = {
     "No runner-up boxes": make_adapter(_WHOLE, runner_up_weight=0),
     "No duplicate merging": _replacing(MERGE_DUPLICATES),
     "No filtered boxes": _hindered(_unfilter_boxes),
-    "No appearance": make_adapter(_WHOLE, appearance_sharpness=0),
     "No camera motion": make_adapter(_WHOLE, camera_weight=0),
+    "Matching by appearance too": make_adapter(_WHOLE, appearance_sharpness=4),
     "Enhanced BCA+ in front": _behind("enhanced_bca_plus"),
     "Global STAD in front": _behind("stad_vmf"),
 }

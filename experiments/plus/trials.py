@@ -27,8 +27,7 @@ Ranges = Mapping[str, tuple[float, float]]
 
 FITTED: Ranges = {
     "nms_iou": (0.5, 0.7),
-    "min_affinity": (0.15, 0.3),
-    "appearance_sharpness": (2.0, 6.0),
+    "min_affinity": (0.2, 0.36),
     "strength_sharpness": (0.2, 0.8),
     "history_seconds": (0.25, 0.7),
     "disagreement_doubt": (1.0, 3.0),

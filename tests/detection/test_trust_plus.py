@@ -144,6 +144,13 @@ def test_a_track_born_on_a_duplicate_does_not_take_over_its_object():
     assert follow(frames).track_ids[-2:, :2].tolist() == [[0, 1], [0, -1]]
 
 
+@pytest.mark.parametrize(("sharpness", "ids"), [(0, [0, 1]), (4, [1, 0])])
+def test_telling_features_decide_a_match_only_on_request(sharpness, ids):
+    pair, looks = [BOX, BOX + right(25)], np.eye(2, SPEC.feature_dim)
+    frames = [(pair, [0.9, 0.9], None, looks)] * 10 + [(pair, [0.9, 0.9], None, looks[::-1])]
+    assert follow(frames, appearance_sharpness=sharpness).track_ids[-1, :2].tolist() == ids
+
+
 def test_weak_clutter_leaves_slots_for_confident_newcomers():
     clutter = 40 * np.argwhere(np.ones((4, 5)))[:, [0, 1, 0, 1]] + [600, 400, 630, 430]
     frames = [(clutter, [0.1] * 20)] * 5 + [([*clutter, BOX], [0.1] * 20 + [0.99])] * 2

@@ -32,7 +32,8 @@ _APPEARANCE_SECONDS = 0.1
 class FollowSettings(Settings):
     score_ceiling: float = number(within=(1e-3, 1))
     min_affinity: float = number(0.26, search=(0.1, 0.4))
-    appearance_sharpness: float = number(4.845, within=(0, 100), search=(0, 12))
+    # Off unless tuned: DETR's features do not tell one person or car from the next.
+    appearance_sharpness: float = number(0.0, within=(0, 100), search=(0, 12))
     strength_sharpness: float = number(0.759, within=(0, 100), search=(0, 1.5))
     camera_weight: float = number(1.0)
 
