@@ -146,7 +146,7 @@ def test_a_track_born_on_a_duplicate_does_not_take_over_its_object():
 
 @pytest.mark.parametrize(("sharpness", "ids"), [(0, [0, 1]), (4, [1, 0])])
 def test_telling_features_decide_a_match_only_on_request(sharpness, ids):
-    pair, looks = [BOX, BOX + right(25)], np.eye(2, SPEC.feature_dim)
+    pair, looks = [BOX, BOX + right(25)], np.eye(2, SPEC.feature_dim) + 0.1
     frames = [(pair, [0.9, 0.9], None, looks)] * 10 + [(pair, [0.9, 0.9], None, looks[::-1])]
     assert follow(frames, appearance_sharpness=sharpness).track_ids[-1, :2].tolist() == ids
 
