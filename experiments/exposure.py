@@ -97,7 +97,8 @@ def _same_detector(video: LabelledRecording) -> DetectorChoice:
     if origin.exposure:
         raise InputError(f"{video.path} is no baseline. Record it with --noexposure.")
     if origin.detector:
-        return DetectorChoice(origin.detector, classes, origin.size or None, origin.dtype)
+        size, tile_size = origin.size or None, origin.tile_size or None
+        return DetectorChoice(origin.detector, classes, size, origin.dtype, tile_size)
     if not FLAGS["model"].present:
         raise InputError(f"{video.path} names no detector. Give the --model and --size it had.")
     return dataclasses.replace(shared_flags.detector_choice(), classes=classes)
