@@ -1,11 +1,15 @@
 """What the parts hand to each other."""
 
 import dataclasses
-from collections.abc import Callable
+import numbers
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
+
+from trust_jax.errors import InputError
 
 Image = UInt8[np.ndarray, "height width 3"]
 """An upright RGB picture."""
@@ -43,7 +47,7 @@ class DetectorSpec:
     """What a method must know of a detector before it sees a frame.
 
     Attributes:
-        class_names: The requested classes, spelled as the user typed them.
+        class_names: The requested classes, spelled as the user typed them. A list will do.
         num_queries: Rows in each `FrameOutputs`.
         feature_dim: Width of the query features; 0 when the detector gives none.
         score_scale: How to read the scores.
@@ -53,6 +57,24 @@ class DetectorSpec:
     num_queries: int
     feature_dim: int
     score_scale: ScoreScale
+
+    def __post_init__(self) -> None:
+        given = self.class_names
+        is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping | Set)
+        if not (names := tuple(given) if is_list else ()):
+            raise InputError(
+                f"class_names must be a list such as ['car'], not {reprlib.repr(given)}."
+            )
+        object.__setattr__(self, "class_names", names)  # `jit` hashes the spec.
+        for name, least in (("num_queries", 1), ("feature_dim", 0)):
+            count = getattr(self, name)
+            if not isinstance(count, numbers.Integral) or count < least:
+                raise InputError(f"{name} must be a whole number from {least} up, not {count!r}.")
+        if not isinstance(self.score_scale, ScoreScale):
+            raise InputError(
+                "score_scale must be trust_jax.SATURATING, trust_jax.MODERATE or a ScoreScale, "
+                f"not {self.score_scale!r}."
+            )
 
     @property
     def num_classes(self) -> int:

@@ -38,17 +38,20 @@ def pad_detections(
         time: Seconds from the start of the video.
         features: [N, spec.feature_dim], unless that is 0.
     """
-    scores, labels = np.asarray(scores, np.float32), np.asarray(labels)
+    scores, size = _numbers("scores", scores), _numbers("image_size", image_size)
+    if size.shape != (2,) or not np.all(size > 0):
+        raise InputError(f"image_size must be a width and a height, not {image_size!r}.")
     count = scores.size
     if count > spec.num_queries:
         raise InputError(f"Got {count} boxes, but spec.num_queries is {spec.num_queries}.")
     if np.any((scores < 0) | (scores > 1)):
         raise InputError(f"Scores must be from 0 to 1, not {scores.min():g} to {scores.max():g}.")
+    labels = np.asarray(labels)
     if not np.isin(labels, range(spec.num_classes)).all():
         raise InputError(f"Labels must be class indices from 0 to {spec.num_classes - 1}.")
 
     def padded(name: str, values: ArrayLike, *row_shape: int) -> np.ndarray:
-        values = np.asarray(values)
+        values = _numbers(name, values)
         rows = np.zeros((spec.num_queries, *row_shape), np.float32)
         if values.shape == rows[:count].shape:
             rows[:count] = values
@@ -64,11 +67,18 @@ def pad_detections(
             np.float32(labels[:, None] == np.arange(spec.num_classes)),
             padded("features", () if features is None else features, spec.feature_dim),
             np.zeros((spec.num_classes, spec.feature_dim), np.float32),
-            np.asarray(image_size, np.float32),
+            size,
             np.float32(np.nan if time is None else time),
             np.True_,
         )
     )
+
+
+def _numbers(name: str, values: ArrayLike) -> Float[np.ndarray, "..."]:
+    try:
+        return np.asarray(values, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}") from error
 
 
 def mask_malformed(
@@ -80,6 +90,7 @@ def mask_malformed(
         [frame.boxes, frame.class_probs, frame.features, frame.class_embeddings],
         [(queries, 4), (queries, classes), (queries, dim), (classes, dim)],
         custom_message="The frame does not fit the spec that the state was made for.",
+        exception_type=InputError,
     )
     observed = jnp.asarray(frame.observed, bool)
     frame = FrameOutputs._make(jnp.asarray(field, jnp.float32) for field in frame)
