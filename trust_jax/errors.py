@@ -10,5 +10,5 @@ class InputError(ValueError):
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     """Returns the error for a `name` that is not among `known`, with the nearest ones."""
-    nearest = difflib.get_close_matches(name, list(known), n=3, cutoff=0)
+    nearest = difflib.get_close_matches(str(name), list(known), n=3, cutoff=0)
     return InputError(f"Unknown {kind} {name!r}. Nearest: {', '.join(map(repr, nearest))}.")

@@ -48,6 +48,16 @@ class Settings:
         return cls(**{name: values[name] for name in cls.fields() if name in values})
 
 
+def checked_settings(
+    kind: str, fields: Mapping[str, dataclasses.Field], values: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns a user's `values`, each `checked`. `kind` is what errors call an unknown one."""
+    for name in values:
+        if name not in fields:
+            raise unknown_name(kind, name, fields)
+    return {name: checked(fields[name], value) for name, value in values.items()}
+
+
 def checked(field: dataclasses.Field, value: Any) -> Any:
     """Returns a user's `value` for `field` as a plain Python value, or says what is wrong."""
     if "options" in field.metadata:

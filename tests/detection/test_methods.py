@@ -14,6 +14,7 @@ from trust_jax.detection.health import problems
 from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.settings import search_space, settings_of
 from trust_jax.errors import InputError
+from trust_jax.types import ScoreScale
 
 PAPER_METHODS = [name for name in METHODS if name != "trust_plus"]
 TRACKERS = [name for name in METHODS if name.startswith(("trust", "tracking"))]
@@ -277,6 +278,7 @@ def test_settings_read_back_and_their_search_ranges_are_allowed(name):
     ("name", "settings", "message"),
     [
         ("trsut", {}, "Unknown method 'trsut'. Nearest: 'trust'"),
+        (None, {}, "Unknown method None"),
         ("trust", {"min_io": 0.5}, "Nearest: 'min_iou'"),
         ("trust", {"nms_iou": 7}, "nms_iou must be a number from 0 to 1, not 7"),
         ("trust", {"nms_iou": float("nan")}, "not nan"),
@@ -288,6 +290,24 @@ def test_settings_read_back_and_their_search_ranges_are_allowed(name):
 def test_bad_settings_are_named(name, settings, message):
     with pytest.raises(InputError, match=message):
         make_adapter(name, **settings)
+
+
+def test_a_score_scale_in_percent_is_refused():
+    spec = dataclasses.replace(SPEC, score_scale=ScoreScale(15, 30, 70, 0))
+    with pytest.raises(InputError, match=r"ScoreScale\(weak=15.*from 0 to 1, not 30"):
+        make_adapter().init(spec)
+
+
+@pytest.mark.parametrize("name", ["trust", "tracking_gaussian"])
+def test_a_state_past_the_limit_is_refused_before_it_is_allocated(name):
+    def shapes(method, classes):
+        names = tuple(map(str, range(classes)))
+        spec = dataclasses.replace(SPEC, class_names=names, num_queries=900, feature_dim=256)
+        return jax.eval_shape(lambda: make_adapter(method).init(spec))
+
+    assert shapes(name, 1203) and shapes("trust_plus", 16_384)
+    with pytest.raises(InputError, match=r"16,384 classes .* 10\d\.\d GiB; the limit is 4 GiB"):
+        shapes(name, 16_384)
 
 
 def test_a_method_that_needs_features_says_so():

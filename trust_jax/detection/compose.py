@@ -12,8 +12,12 @@ from jaxtyping import Array, Bool, Float
 from trust_jax.detection.frames import Clock, mask_malformed
 from trust_jax.detection.health import Health
 from trust_jax.detection.scene import Scene, SceneSettings
+from trust_jax.errors import InputError
 from trust_jax.settings import Settings
 from trust_jax.types import Detections, DetectorSpec, FrameOutputs
+
+MAX_STATE_BYTES = 2**32
+"""The largest state that a method may keep. A step needs about three times as much memory."""
 
 
 class Layer(NamedTuple):
@@ -53,7 +57,15 @@ def settings_groups(layers: tuple[Layer, ...]) -> dict[str, type[Settings]]:
 def init(layers: tuple[Layer, ...], spec: DetectorSpec, values: Mapping[str, Any]) -> MethodState:
     """Returns the state before the first frame, with the settings given by `values`."""
     settings = {name: group.pick(values) for name, group in settings_groups(layers).items()}
-    return _init(layers, spec, jax.tree.map(np.float32, settings))
+    settings = jax.tree.map(np.float32, settings)
+    leaves = jax.tree.leaves(_init.eval_shape(layers, spec, settings))
+    if (size := sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)) > MAX_STATE_BYTES:
+        raise InputError(
+            f"With {spec.num_classes:,} classes and {spec.feature_dim:,} features, this method's "
+            f"state would take {size / 2**30:,.1f} GiB; the limit is {MAX_STATE_BYTES // 2**30} "
+            "GiB. Use fewer classes, a lower capacity such as max_tracks, or the default method."
+        )
+    return _init(layers, spec, settings)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

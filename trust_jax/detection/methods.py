@@ -17,7 +17,7 @@ from trust_jax.detection.tracks import TRACKS
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.filters.gaussian import GaussianMixture, GaussianSettings
 from trust_jax.filters.vmf import VmfMixture, VmfSettings
-from trust_jax.settings import checked
+from trust_jax.settings import checked, checked_settings
 from trust_jax.types import Adapter, DetectorSpec, ScoreScale
 
 STAD_VMF = global_stad(VmfMixture, VmfSettings)
@@ -117,7 +117,8 @@ def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
 
     Raises:
         InputError: For an unknown method or setting, or a value out of range. `init` raises it
-            when the method needs features that the detector does not give.
+            when the method needs features that the detector does not give, when a threshold from
+            the score scale is out of range, or when the state would be too large.
     """
     if name not in METHODS:
         raise unknown_name("method", name, METHODS)
@@ -128,9 +129,7 @@ def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
         for group in compose.settings_groups(layers).values()
         for key, field in group.fields().items()
     }
-    for key in settings.keys() - fields.keys():
-        raise unknown_name(f"setting of {name}", key, fields)
-    chosen = {key: checked(fields[key], value) for key, value in settings.items()}
+    chosen = checked_settings(f"setting of {name}", fields, settings)
     if "max_tracks" in chosen:
         chosen.setdefault("max_candidates", max(chosen["max_tracks"], SceneSettings.max_candidates))
 
@@ -151,7 +150,13 @@ def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
             thresholds = {**PAPER_THRESHOLDS, **method.paper_thresholds}
         else:
             thresholds = _thresholds(spec.score_scale, tracked=method.has_tracks)
-        return compose.init(layers, spec, {**thresholds, **method.settings, **chosen})
+        values = {**thresholds, **method.settings, **chosen}
+        try:
+            for key in filter(fields.__contains__, thresholds):
+                checked(fields[key], values[key])
+        except InputError as error:
+            raise InputError(f"{spec.score_scale} does not suit {name}: {error}") from error
+        return compose.init(layers, spec, values)
 
     return Adapter(init, compose.chain(layers))  # type: ignore[arg-type]  # Layers are hashable.
 

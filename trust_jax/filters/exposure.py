@@ -15,9 +15,9 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, UInt8
 
-from trust_jax.errors import InputError, unknown_name
+from trust_jax.errors import InputError
 from trust_jax.filters.arrays import einsum
-from trust_jax.settings import Settings, checked, number
+from trust_jax.settings import Settings, checked_settings, number
 from trust_jax.types import NOMINAL_INTERVAL, Image
 
 _Pixels = UInt8[Array, "height width 3"]
@@ -79,10 +79,8 @@ class ExposureState(NamedTuple):
 
 def init(**settings: Any) -> ExposureState:
     """Returns the state before the first frame. The keywords are `ExposureSettings`."""
-    fields = ExposureSettings.fields()
-    for name in settings.keys() - fields.keys():
-        raise unknown_name("exposure setting", name, fields)
-    chosen = ExposureSettings.pick({key: checked(fields[key], settings[key]) for key in settings})
+    values = checked_settings("exposure setting", ExposureSettings.fields(), settings)
+    chosen = ExposureSettings.pick(values)
     zero, one, tiles = jnp.zeros(()), jnp.ones(()), jnp.zeros((_GRID, _GRID))
     levels = Levels(zero, zero, tiles, one, jnp.ones(3), one, zero)
     # No picture resembles a blank layout, so the first frame counts as a cut.
