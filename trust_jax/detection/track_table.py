@@ -84,9 +84,8 @@ class TrackTable:
 
         old, new, halfway = old[possible], new[possible], (left + came)[possible] // 2
         tracks, (row, column) = np.unique([old, new], return_inverse=True)
-        groups = [columns for _, columns in self.smoothed(tracks)]
-        paths = np.hstack([columns.boxes for columns in groups])
-        labels = np.hstack([columns.class_probs.argmax(axis=-1) for columns in groups])
+        groups = [(x.boxes, x.class_probs.argmax(axis=-1)) for _, x in self.smoothed(tracks)]
+        paths, labels = map(np.hstack, zip(*groups, strict=True))
         overlap = boxes.iou(paths[halfway, row], paths[halfway, column])
         gain = np.zeros((len(tracks), len(tracks)))
         gain[row, column] = (overlap - _JOIN_IOU) * (
