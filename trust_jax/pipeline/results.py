@@ -34,7 +34,7 @@ _KINDS: dict[str, Any] = {
     "given_settings": list,
 }
 # What `run.json` means by lacking them.
-_OPTIONAL = {
+_OPTIONAL: dict[str, Any] = {
     "input": "",
     "tile_size": 0,
     "class_thresholds": {},
