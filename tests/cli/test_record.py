@@ -146,6 +146,7 @@ def test_two_hosts_of_two_devices_record_what_one_device_does(record, data_set):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     flags = [data_set, "--out=shared", f"--coordinator={address}", "--num_processes=2"]
+    flags.append("--noexposure")  # As the `record` fixture has it.
     environment = {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "2",

@@ -27,7 +27,7 @@ def define_flags() -> None:
         ["ramp", "out_and_back"],
         "The drift's course: ramp or out_and_back.",
     )
-    flags.DEFINE_bool("exposure", True, "Undo fog first, as detect does for the default method.")
+    flags.DEFINE_bool("exposure", True, "Undo fog and darkness first, as detect does by default.")
     flags.DEFINE_bool("overwrite", False, "Replace recordings that exist.")
     shared_flags.define_host_flags()
 
