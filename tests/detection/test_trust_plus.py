@@ -107,6 +107,12 @@ def test_slow_footage_keeps_its_scores(fps):
     np.testing.assert_allclose(found.scores[:, 0], 0.45, atol=1e-3)
 
 
+@pytest.mark.parametrize("seconds", [10, 120])
+def test_a_time_lapse_keeps_ids_over_misses_if_tracks_live_long_enough(seconds):
+    frames = [([BOX], [0.9])] * 4 + [([], [])] * 2 + [([BOX], [0.9])]
+    assert follow(frames, fps=1 / seconds, track_seconds=1000).track_ids[-1, 0] == 0
+
+
 def test_many_weak_duplicates_do_not_outvote_a_strong_box():
     found = follow([([BOX] * 9, [0.55] + [0.1] * 8, np.eye(3)[[0] + [1] * 8])] * 5, MODERATE)
     assert (found.labels[found.scores >= MODERATE.confident] == 0).all()

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from trust_jax.filters.chunks import map_chunks
 from trust_jax.models.grounding_dino.deformable import Pyramid, sample
-from trust_jax.models.loops import map_chunks
 from trust_jax.models.winograd import WinogradConv
 
 

@@ -94,10 +94,14 @@ def test_tiles_cover_any_image_and_overlap():
                 assert (ends[:-1] - starts[1:] >= side // 4).all()
 
 
-@pytest.mark.parametrize(("size", "limit"), [(32, "512 tiles of 32x32"), (2048, "128 tiles of")])
-def test_too_many_tiles_are_refused(size, limit):
+@pytest.mark.parametrize(
+    ("size", "scores", "limit"),
+    [(32, 1, "512 tiles of 32x32"), (2048, 1, "128 tiles of"), (32, 900 * 16_384, "36 tiles")],
+)
+def test_too_many_tiles_are_refused(size, scores, limit):
+    image = np.zeros((1440, 1440, 3), np.uint8)
     with pytest.raises(InputError, match=f"into 3,600 tiles, but the limit is {limit}"):
-        cut_tiles(np.zeros((1440, 1440, 3), np.uint8), 32, preprocessor(FitSides(size, size)))
+        cut_tiles(image, 32, preprocessor(FitSides(size, size)), scores)
 
 
 def test_an_image_within_one_tile_gives_the_untiled_answer(checkpoint, image):

@@ -26,6 +26,7 @@ _FAINT = 0.02  # Strengths under this count as alike.
 _LEAVING_SPEED = 0.2  # Box sizes a second.
 _LEAVING_SECONDS = 0.15  # How long a track coasts out through the edge.
 _STRENGTH_SECONDS = 0.5
+_LEAST_MEMORY = 1e-4  # In boxes.
 _APPEARANCE_SECONDS = 0.1
 
 
@@ -80,7 +81,8 @@ def _associate(
     affinity = overlap * jnp.exp(-unlike)
     # Otherwise a track that began on a duplicate would take its object's box, and so its id.
     slots = state.slots
-    proven = jnp.minimum(slots.hits / _ESTABLISHED_HITS, 1) * jnp.exp(-slots.idle / _CLAIM_SECONDS)
+    recent = jnp.maximum(jnp.exp(-slots.idle / _CLAIM_SECONDS), 0.01)
+    proven = jnp.minimum(slots.hits / _ESTABLISHED_HITS, 1) * recent
     precedence = (slots.live * proven)[:, None] * jnp.sqrt(strength) * jnp.sqrt(found.strength)
     return assign((affinity - settings.min_affinity) * precedence)
 
@@ -140,11 +142,16 @@ def _learn(
     """Updates each track with its `own` box, which is all zeros if it has none."""
     seen, noise = own.strength > 0, measurement_noise(own.strength, state.strength.mean)
     new_look = jnp.where(born, 1, seen * -jnp.expm1(-seconds / _APPEARANCE_SECONDS))[:, None]
+    # However long a track is missed, its strength must not round to nothing.
+    kept = jnp.maximum(
+        jnp.exp(-seconds / _STRENGTH_SECONDS),
+        _LEAST_MEMORY / (state.strength.weight + _LEAST_MEMORY),
+    )
     return Following(
         state.slots,
         state.bank.update(boxes.to_coordinates(own.boxes), noise, own.strength, born, seconds),
         to_sphere(state.appearance + new_look * (own.features - state.appearance)),
-        state.strength.add(own.strength, seen, ~born * jnp.exp(-seconds / _STRENGTH_SECONDS)),
+        state.strength.add(own.strength, seen, ~born * kept),
     )
 
 

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, Int, UInt8
 
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import einsum
+from trust_jax.filters.chunks import map_chunks
 from trust_jax.settings import Settings, checked_settings, number
 from trust_jax.types import NOMINAL_INTERVAL, Image
 
@@ -31,6 +32,8 @@ _HAND_OVER = 0.05  # How far past its threshold a level must be for the full cor
 _FOOTROOM = 0.04  # Where black lands: cameras leave it a little above zero.
 _MIN_GAMMA = 0.4
 _MAX_TINT = 1.4
+_SMOOTH_TILES = 0.6  # Enough to hide the tiles' edges.
+_BAND_ROWS = 40
 
 FOR_DETECTORS = {"dark_level": 0.18, "dark_range": 0.15}
 """Later and gentler in the dark: DETR loses nothing in dim light, but does to amplified noise."""
@@ -167,9 +170,9 @@ def _measure(
     veil = -jax.lax.reduce_window(
         -darkest, -jnp.inf, jax.lax.max, (_VEIL_TILES,) * 2, (1, 1), "SAME"
     )
-    black = floor + jnp.maximum(fog, 0) * (_spread(veil, _GRID, _GRID, _VEIL_TILES / 3) - floor)
+    black = floor + jnp.maximum(fog, 0) * (_spread(veil, _GRID, _VEIL_TILES / 3) - floor)
 
-    sparse_black = _spread(black, *sparse.shape[:2])[..., None]
+    sparse_black = _spread(black, len(sparse))[..., None]
     tones = jnp.clip((sparse - sparse_black) * _gain(settings, sparse_black, white), 0, 1)
     # The light of dusk and of street lamps is coloured, while a scene averages to grey.
     means = tones.mean((0, 1)) + _LEVEL
@@ -208,17 +211,23 @@ def _correct(
 ) -> UInt8[Array, "height 3*width"]:
     """Works on rows of interleaved colours: on a CPU, any last axis of three is 10x slower."""
     height, width, _ = image.shape
-    pixels = jnp.float32(image.reshape(height, -1)) * _LEVEL
-    black = _spread(levels.black, height, 3 * width)
-    gain = _gain(settings, black, levels.white)
-    # Wiener's rule: smooth as far as the amplified noise outweighs what a network tolerates.
-    noise_power = (gain * levels.noise) ** 2
-    smoothing = noise_power / (noise_power + settings.tolerated_noise**2)
-    denoised = pixels + smoothing * (_blur(image) - pixels)
-    balance = einsum("c,cx->x", levels.balance, np.tile(np.eye(3, dtype=np.float32), width))
-    tones = _develop((denoised - black) * gain * balance, levels.gamma)
-    blended = pixels + strength * (tones - pixels)
-    return jnp.rint(blended * 255).astype(jnp.uint8)
+    padded = jnp.pad(image, ((2, 2), (2, 2), (0, 0)), "edge").reshape(height + 4, -1)
+    black_across = einsum("ij,xj->ix", levels.black, _kernel(3 * width))
+    balance = jnp.tile(levels.balance, width)
+
+    def correct_band(rows: Int[Array, " band"], kernel: Float[Array, "band grid"]) -> Array:
+        band = jax.lax.dynamic_slice_in_dim(padded, rows[0], len(rows) + 4)
+        pixels = jnp.float32(band[2:-2, 6:-6]) * _LEVEL
+        black = einsum("yi,ix->yx", kernel, black_across)
+        gain = _gain(settings, black, levels.white)
+        # Wiener's rule: smooth as far as the amplified noise outweighs what a network tolerates.
+        noise_power = (gain * levels.noise) ** 2
+        smoothing = noise_power / (noise_power + settings.tolerated_noise**2)
+        denoised = pixels + smoothing * (_blur(band) - pixels)
+        tones = _develop((denoised - black) * gain * balance, levels.gamma)
+        return jnp.rint((pixels + strength * (tones - pixels)) * 255).astype(jnp.uint8)
+
+    return map_chunks(correct_band, np.arange(height), _kernel(height), chunk_size=_BAND_ROWS)
 
 
 def _gain(settings: ExposureSettings, black: Array, white: Array) -> Array:
@@ -229,27 +238,27 @@ def _develop(tones: Array, gamma: Array) -> Array:
     return _FOOTROOM + (1 - _FOOTROOM) * jnp.exp(gamma * jnp.log(jnp.clip(tones, 0, 1)))
 
 
-def _blur(image: _Pixels) -> Float[Array, "height 3*width"]:
-    """The binomial filter whose deviation is one pixel."""
-    height, width, _ = image.shape
+def _blur(padded: UInt8[Array, "rows+4 columns+12"]) -> Float[Array, "rows columns"]:
+    """The binomial filter whose deviation is one pixel, on interleaved colours."""
+    rows, columns = len(padded) - 4, padded.shape[1] - 12
     taps = list(enumerate((1, 4, 6, 4, 1)))
-    padded = jnp.pad(image, ((2, 2), (2, 2), (0, 0)), "edge").reshape(height + 4, -1)
-    down = jnp.uint16(sum(tap * jnp.uint16(padded[i : i + height]) for i, tap in taps))
-    across = sum(tap * down[:, 3 * i : 3 * (i + width)] for i, tap in taps)
+    down = jnp.uint16(sum(tap * jnp.uint16(padded[i : i + rows]) for i, tap in taps))
+    across = sum(tap * down[:, 3 * i : 3 * i + columns] for i, tap in taps)
     return jnp.float32(across) * (_LEVEL / 256)
 
 
 def _spread(
-    tiles: Float[Array, "grid grid"], height: int, width: int, deviation: float = 0.6
-) -> Float[Array, "height width"]:
-    """Resamples one value per tile with a Gaussian kernel, whose `deviation` is in tiles."""
+    tiles: Float[Array, "grid grid"], side: int, deviation: float = _SMOOTH_TILES
+) -> Float[Array, "side side"]:
+    """Resamples one value per tile."""
+    return einsum("yi,ij,xj->yx", _kernel(side, deviation), tiles, _kernel(side, deviation))
 
-    def weights(length: int) -> np.ndarray:
-        offsets = (np.arange(length)[:, None] + 0.5) * _GRID / length - 0.5 - np.arange(_GRID)
-        kernel = np.exp(-0.5 * (offsets / deviation) ** 2)
-        return (kernel / kernel.sum(1, keepdims=True)).astype(np.float32)
 
-    return einsum("yi,ij,xj->yx", weights(height), tiles, weights(width))
+def _kernel(length: int, deviation: float = _SMOOTH_TILES) -> Float[np.ndarray, "length grid"]:
+    """Gaussian weights from the tiles of one axis to `length` points. `deviation` is in tiles."""
+    offsets = (np.arange(length)[:, None] + 0.5) * _GRID / length - 0.5 - np.arange(_GRID)
+    weights = np.exp(-0.5 * (offsets / deviation) ** 2)
+    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
 def _tiled(samples: Float[Array, "side side"]) -> Float[Array, "grid grid samples"]:

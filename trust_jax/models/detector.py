@@ -83,7 +83,10 @@ class Detector:
         pixels = self.preprocessor.resize(image)
         height, width, _ = image.shape
         seconds = math.nan if time is None else time
-        tiles = cut_tiles(image, self.tile_size, self.preprocessor) if self.tile_size else None
+        tiles = None
+        if self.tile_size:
+            scores = self.spec.num_queries * self.spec.num_classes
+            tiles = cut_tiles(image, self.tile_size, self.preprocessor, scores)
         return PreparedFrame(
             pixels, np.array([width, height], np.float32), np.array(seconds, np.float32), tiles
         )

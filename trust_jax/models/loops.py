@@ -1,14 +1,11 @@
-"""Loops that keep programs small and working sets in cache. They change no result."""
+"""A loop over like layers, which keeps a program small and quick to compile."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
 
 Layer = TypeVar("Layer")
 Carry = TypeVar("Carry")
@@ -22,29 +19,3 @@ def stack(layers: Iterable[Layer]) -> Layer:
 def scan_layers(apply: Callable[[Layer, Carry], Carry], layers: Layer, carry: Carry) -> Carry:
     """Applies stacked layers in turn, compiling one of them."""
     return lax.scan(lambda carry, layer: (apply(layer, carry), None), carry, layers)[0]
-
-
-def map_chunks(
-    function: Callable[..., Array], *arrays: Array | np.ndarray, chunk_size: int
-) -> Array:
-    """Returns `function(*arrays)` for a function that treats the rows of its arrays independently.
-
-    A CPU takes about `chunk_size` rows at a time, so that intermediate results never leave its
-    cache. An accelerator is fastest with all rows at once.
-    """
-    rows = len(arrays[0])
-    if jax.default_backend() != "cpu" or rows <= chunk_size:
-        return function(*arrays)
-    count = math.ceil(rows / chunk_size)
-    size = math.ceil(rows / count)
-    function = jax.jit(function)  # Traced once, for its shape and for the loop.
-
-    def chunk_at(start: Array | int) -> Array:
-        return function(*(lax.dynamic_slice_in_dim(array, start, size) for array in arrays))
-
-    def write_chunk(index: Array, result: Array) -> Array:
-        # Both slices clamp their start, so the last chunk overlaps its neighbour and needs no pad.
-        return lax.dynamic_update_slice_in_dim(result, chunk_at(index * size), index * size, 0)
-
-    chunk = jax.eval_shape(chunk_at, 0)
-    return lax.fori_loop(0, count, write_chunk, jnp.empty((rows, *chunk.shape[1:]), chunk.dtype))

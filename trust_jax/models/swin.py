@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from trust_jax.filters.chunks import map_chunks
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.config import Config
 from trust_jax.models.convolution import Conv
@@ -21,7 +22,7 @@ from trust_jax.models.layers import (
     bert_feed_forward,
     project,
 )
-from trust_jax.models.loops import map_chunks, scan_layers, stack
+from trust_jax.models.loops import scan_layers, stack
 
 _CHUNK_TOKENS = 1024
 _PADDING = -1

@@ -16,6 +16,8 @@ MAX_TILES = 512
 """The most tiles in one image."""
 MAX_TILED_PIXELS = 2**29
 """The most pixels in one image's tiles, after resizing."""
+MAX_TILED_SCORES = 2**29
+"""The most tiles x queries x classes, all of which merging holds at once."""
 
 _MIN_OVERLAP = 0.25  # Of a tile's side. Any smaller object lies whole in some tile.
 
@@ -27,7 +29,9 @@ class Tiles(NamedTuple):
     windows: Float[np.ndarray, "tiles 4"]
 
 
-def cut_tiles(image: Image, tile_size: int, preprocessor: Preprocessor) -> Tiles | None:
+def cut_tiles(
+    image: Image, tile_size: int, preprocessor: Preprocessor, scores_per_tile: int = 1
+) -> Tiles | None:
     """Covers an image with tiles of one shape, or returns None if it is no larger than one."""
     height, width, _ = image.shape
     rows, columns = _stretches(height, tile_size), _stretches(width, tile_size)
@@ -35,10 +39,14 @@ def cut_tiles(image: Image, tile_size: int, preprocessor: Preprocessor) -> Tiles
     if count == 1:
         return None
     shape = preprocessor.resized_shape(min(height, tile_size), min(width, tile_size))
-    if count > (limit := min(MAX_TILES, MAX_TILED_PIXELS // math.prod(shape))):
+    limit = min(
+        MAX_TILES, MAX_TILED_PIXELS // math.prod(shape), MAX_TILED_SCORES // scores_per_tile
+    )
+    if count > limit:
         raise InputError(
             f"tile_size={tile_size} cuts a {width}x{height} image into {count:,} tiles, but the "
-            f"limit is {limit} tiles of {shape[1]}x{shape[0]}. Use a larger tile_size."
+            f"limit is {limit} tiles of {shape[1]}x{shape[0]} for these classes. "
+            "Use a larger tile_size."
         )
     windows = np.array([(x0, y0, x1, y1) for y0, y1 in rows for x0, x1 in columns])
     pixels = np.empty((count, *shape, 3), np.uint8)

@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from trust_jax.filters.chunks import map_chunks
 from trust_jax.models.layers import FeatureMap, take_rows
-from trust_jax.models.loops import map_chunks
 
 _TILE, _PATCH = 4, 6
 _CHUNK_ELEMENTS = 50_000  # Tiles times channels.

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from trust_jax.filters.chunks import map_chunks
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.grounding_dino.config import ATTENTION_PROJECTIONS, GroundingDinoConfig
 from trust_jax.models.grounding_dino.deformable import DeformableAttention, Pyramid
 from trust_jax.models.layers import Attention, LayerNorm, Linear, Tokens, feed_forward
-from trust_jax.models.loops import map_chunks
 
 _CHUNK_TOKENS = 1024
 

@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float
 
+from trust_jax.filters.chunks import map_chunks
 from trust_jax.models.layers import FeatureMap
-from trust_jax.models.loops import map_chunks
 
 _Kernel = Float[Array, "3 3 channels"]
 _Bias = Float[Array, " channels"]
