@@ -27,7 +27,7 @@ def study(lab: Lab) -> Result:
         axes.plot(curve, marker="o", label=title)
     axes.set_xticks(range(ROUNDS * len(streams)), list(lab.weather) * ROUNDS, rotation=45)
     axes.set_ylabel("mIoU (%)")
-    axes.legend()
+    figure.legend(ncols=len(curves), loc="outside upper center")
     rows = [[title, *np.reshape(c, (ROUNDS, -1)).mean(1).tolist()] for title, c in curves.items()]
     return Result([Table(["Method", *(f"Round {i + 1}" for i in range(ROUNDS))], rows)], figure)
 
