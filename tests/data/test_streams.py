@@ -2,12 +2,13 @@ import itertools
 import threading
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.pipeline.fakes import piped, served, squares, write_video
 from trust_jax import InputError, read_video
-from trust_jax.data import streams
+from trust_jax.data import decoding, streams
 from trust_jax.data.streams import Stream, keeping_up, parse_input
 
 
@@ -89,6 +90,23 @@ def test_frames_that_come_early_wait_for_their_time_but_not_across_a_jump(monkey
     assert pauses == pytest.approx([0.2, 0.2, 1, 0.2])
 
 
+def times_for_a_slow_reader(pipe, **options):
+    before = set(threading.enumerate())
+    frames = read_video(pipe, **options)
+    for reader in set(threading.enumerate()) - before:
+        reader.join(60)
+    return [time for time, _ in frames]
+
+
+@pytest.mark.parametrize("name", ["v.ts", "v.h264", "v.flv"])
+def test_a_file_sent_down_a_pipe_loses_no_frame(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(streams, "sleep", lambda seconds: None)
+    monkeypatch.setattr(decoding, "monotonic", lambda: 0)
+    video = write_video(tmp_path / name, squares(40))
+    with piped(video) as pipe:
+        assert times_for_a_slow_reader(pipe) == pytest.approx([t for t, _ in read_video(video)])
+
+
 @pytest.mark.parametrize(
     ("name", "options", "every_frame", "kept"),
     [
@@ -98,18 +116,39 @@ def test_frames_that_come_early_wait_for_their_time_but_not_across_a_jump(monkey
         ("v.ts", None, False, 2),
     ],
 )
-def test_a_pipe_is_live_unless_it_declares_a_length(
+def test_a_pipe_in_real_time_is_live_unless_it_declares_a_length(
     tmp_path, monkeypatch, name, options, every_frame, kept
 ):
     monkeypatch.setattr(streams, "sleep", lambda seconds: None)
-    video = write_video(tmp_path / name, squares(40), options=options)
-    with piped(video) as pipe:
-        before = set(threading.enumerate())
-        frames = read_video(pipe, every_frame=every_frame)
-        for reader in set(threading.enumerate()) - before:
-            reader.join(60)
-        times = [time for time, _ in frames]
+    monkeypatch.setattr(decoding, "monotonic", itertools.count(step=0.1).__next__)
+    with piped(write_video(tmp_path / name, squares(40), options=options)) as pipe:
+        times = times_for_a_slow_reader(pipe, every_frame=every_frame)
     assert len(times) == kept and (times[0], times[-1]) == pytest.approx((0, 3.9))
+
+
+@pytest.mark.parametrize(
+    ("arrival", "packet_bytes", "is_file"),
+    [
+        (lambda time: 0, 1000, True),
+        (lambda time: 0, 6_000_000, True),  # Uncompressed.
+        (lambda time: time / 2, 1000, True),  # Transcoded on the way.
+        (lambda time: time, 1000, False),
+        (lambda time: max(time - 30, 0), 1000, False),  # With a backlog.
+        (lambda time: max(time - 10, time / 2), 1000, False),  # With one that is slow to clear.
+    ],
+)
+def test_only_a_file_stays_ahead_of_the_clock(monkeypatch, arrival, packet_bytes, is_file):
+    sent = []
+
+    def packets():
+        for index in range(5000):
+            sent.append(SimpleNamespace(size=packet_bytes, dts=index, time_base=0.1))
+            yield sent[-1]
+
+    monkeypatch.setattr(decoding, "monotonic", lambda: arrival(len(sent) / 10))
+    found, again = decoding.outruns_a_camera(packets(), is_timed=True)
+    assert found == is_file and len(sent) < min(1300, 3e8 / packet_bytes)
+    assert list(again) == sent and len(sent) == 5000
 
 
 def test_a_device_is_named_by_its_format_and_let_go_when_unwanted():

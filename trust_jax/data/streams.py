@@ -38,6 +38,11 @@ class Stream:
     def __str__(self) -> str:
         return "standard input" if self.address == "-" else without_secrets(self.address)
 
+    @property
+    def is_pipe(self) -> bool:
+        """Whether another program sends it, which may be passing on a file or a camera."""
+        return self.address == "-" or (_exists(self.address) and Path(self.address).is_fifo())
+
     def av_arguments(self) -> dict[str, Any]:
         """Returns what `av.open` needs."""
         kind, _, device = self.address.partition(":")
@@ -58,10 +63,14 @@ def parse_input(source: str | os.PathLike, every_frame: bool = False) -> Input:
     text, path = os.fspath(source), Path(source)
     is_device = text.startswith(tuple(f"{kind}:" for kind in _DEVICE_FORMATS))
     is_address = text == "-" or is_device or _URL.match(text)
-    # os.path.exists is false, and no error, for an address too long to be a file's name.
-    if os.path.exists(text):  # noqa: PTH110
+    if _exists(text):
         is_address = path.is_fifo() or path.is_char_device()
     return Stream(text, every_frame) if is_address else path
+
+
+def _exists(address: str) -> bool:
+    """Unlike `Path.exists`, it does not raise for an address too long to be a file's name."""
+    return os.path.exists(address)  # noqa: PTH110
 
 
 def without_secrets(address: str) -> str:
@@ -86,7 +95,7 @@ def keeping_up(
 ) -> Iterator[tuple[float, Frame]]:
     """Yields every frame of the `declared` seconds, and after those always the newest.
 
-    A file sent down a pipe declares its whole length, and a camera none or its first fragment's.
+    A file may declare its whole length, and a camera declares none or its first fragment's.
 
     Args:
         frames: With their times.

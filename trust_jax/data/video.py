@@ -48,8 +48,8 @@ def read_video(
 ) -> Iterator[tuple[float, Image]]:
     """Yields the time in seconds and the upright RGB picture of each frame.
 
-    A damaged video gives the frames that can be decoded, and logs where the damage is. A camera,
-    or a pipe or URL that declares no length, is live: each frame yielded is the newest there is.
+    A damaged video gives the frames that can be decoded, and logs where the damage is. From a
+    camera or another live stream, each frame yielded is the newest there is.
 
     Args:
         source: The path of a video, a folder of frames or an image; an open video file; or a
@@ -115,16 +115,17 @@ def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | No
     else:
         duration = (container.duration or 0) / av.time_base
 
-    decoded = decoding.decode(container, stream, name, duration, own_fps)
+    packets = decoding.demux(container, stream)
+    is_timed = not container.format.flags & av.format.Flags.no_timestamps.value
     may_be_live = isinstance(source, Stream) and not source.every_frame
+    if may_be_live and isinstance(source, Stream) and source.is_pipe:
+        is_file, packets = decoding.outruns_a_camera(packets, is_timed)
+        may_be_live = not is_file
+    decoded = decoding.decode(stream, packets, name, duration, own_fps)
     frames: Iterator[tuple[float, av.VideoFrame]]
     if fps is not None:
         frames = ((index / fps, frame) for index, frame in enumerate(decoded))
-    elif (
-        may_be_live
-        and duration <= 0
-        and container.format.flags & av.format.Flags.no_timestamps.value
-    ):
+    elif may_be_live and duration <= 0 and not is_timed:
         frames = timed_by_arrival(decoded)  # FFmpeg would make up 25 frames a second.
     else:
         frames = decoding.timed(decoded, own_fps)
