@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -107,6 +108,17 @@ def test_trackers_reads_a_mot_file_for_each_run(out, tmp_path):
     )
 
 
+@pytest.mark.parametrize("first", [0, 1, 100])
+def test_mot_frames_count_from_1_however_json_labels_number_them(out, tmp_path, first):
+    run, document = out / "clip0.clear", coco_document(scene_labels(12, 0), 1)
+    for image in document["images"]:
+        image["frame_id"] += first
+    chosen = Options(first_frame=first, labels=saved(tmp_path / "labels.json", document))
+    export(run, tmp_path / "a.txt", "mot", chosen)
+    tracked = {box[0] + 1 for box in shown_boxes(run) if box[1] is not None}
+    assert set(load_mot_file(tmp_path / "a.txt")) == tracked != set()
+
+
 def test_scalabel_loads_the_export_under_the_labels_own_frame_names(out, tmp_path):
     car = {"id": "1", "category": "Car", "box2d": {"x1": 0, "y1": 0, "x2": 9, "y2": 9}}
     frames = [
@@ -137,7 +149,9 @@ def test_scalabel_loads_the_export_under_the_labels_own_frame_names(out, tmp_pat
 def test_nothing_is_mixed_up_or_overwritten(out, tmp_path):
     run, labels = out / "clip0.clear", out.parent / "clips/clip0/labels.json"
     mine = saved(tmp_path / "mine.json", "mine")
+    os.mkfifo(pipe := out.with_name("pipe"))
     for folder, path, chosen, message in [
+        (run, pipe, Options(overwrite=True), "a device or a pipe"),
         (out, tmp_path / "a.json", Options(), "share image ids"),
         (out, tmp_path / "a.json", Options(labels=out.parent / "clips"), "share image ids"),
         (run, mine, Options(), "exists"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from absl import flags
 
 from trust_jax.cli import label_flags, shared_flags
+from trust_jax.data.storage import check_out_file
 
 FLAGS = flags.FLAGS
 
@@ -32,6 +33,8 @@ def main(arguments: list[str]) -> None:
     label_flags.require_labels()
     class_map = label_flags.class_map()
     method, settings = shared_flags.method_and_settings()
+    out = Path(FLAGS.out).expanduser()
+    check_out_file(out, FLAGS.overwrite)
     shared_flags.join_hosts()
 
     import optuna
@@ -51,6 +54,5 @@ def main(arguments: list[str]) -> None:
         seed=FLAGS.seed,
     )
     videos = labelled_recordings(arguments, Path(FLAGS.labels).expanduser(), FLAGS.first_frame)
-    out = Path(FLAGS.out).expanduser()
     print(format_tuned(tune_to_file(videos, options, out, FLAGS.overwrite), options))
     print(f"Wrote {out}, for `trust-jax detect --settings`.")

@@ -32,6 +32,18 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"{existing} is not writable.")
 
 
+def check_out_file(path: Path, overwrite: bool) -> None:
+    """Refuses an --out that `atomic_write` could not write, or would replace unasked."""
+    check_writable(path.parent)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give --out a file name.")
+    # /dev/stdout leads to a regular file when it is redirected, and the link would be replaced.
+    if path.exists() and (not path.is_file() or path.parent == Path("/dev")):
+        raise InputError(f"{path} is a device or a pipe. Give --out a file name.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Use --overwrite to replace it, or another --out.")
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
     """Reads a small JSON file that must hold one object, with no key given twice."""
 

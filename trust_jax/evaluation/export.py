@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from trust_jax.data.labels.files import own_name
-from trust_jax.data.storage import atomic_write, check_writable, path_inside
+from trust_jax.data.storage import atomic_write, check_out_file, path_inside
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.evaluation.export_formats import FORMATS, Format, Frame
 from trust_jax.evaluation.pairing import LabelledRun, Pairing, find_runs, input_of, picture_names
@@ -105,7 +105,7 @@ def _unlabelled(folder: Path, video: str, options: Options) -> Iterator[Frame]:
     files = picture_names(input_of(folder))
     for number, boxes in enumerate(_chosen_boxes(folder, options)):
         picture = files[number] if number < len(files) else _picture_name(video, number)
-        yield Frame(video, number, picture, number + 1, classes, boxes)
+        yield Frame(video, number, number + 1, picture, number + 1, classes, boxes)
 
 
 def _labelled(run: LabelledRun, video: str, options: Options) -> Iterator[Frame]:
@@ -119,10 +119,12 @@ def _labelled(run: LabelledRun, video: str, options: Options) -> Iterator[Frame]
             tags = {key: column[places[frame]].item() for key, column in labels.tags.items()}
             number = tags["number"]
             picture = tags.get("name") or tags.get("file") or _picture_name(run.clip, number)
-            image_id = json.loads(tags["image_id"]) if "image_id" in tags else number + 1
+            # JSON may number its frames from 1 already, and the text formats are read from 0.
+            mot_number = 1 + (frame if "image_id" in tags or "name" in tags else number)
+            image_id = json.loads(tags["image_id"]) if "image_id" in tags else mot_number
             boxes = found[label_of[found["label"]] >= 0]
             boxes["label"] = label_of[boxes["label"]]
-            yield Frame(video, number, picture, image_id, classes, boxes)
+            yield Frame(video, number, mot_number, picture, image_id, classes, boxes)
 
 
 def _chosen_boxes(folder: Path, options: Options) -> Iterator[np.ndarray]:
@@ -139,11 +141,7 @@ def _picture_name(video: str, number: int) -> str:
 
 
 def _check_destination(path: Path, options: Options) -> None:
-    check_writable(path.parent)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --out a file name.")
     is_result = path.name in results.FILES and path.with_name(results.RUN).exists()
     if is_result or (options.labels and path.exists() and path.samefile(options.labels)):
         raise InputError(f"{path} is one of the inputs. Choose another --out.")
-    if path.exists() and not options.overwrite:
-        raise InputError(f"{path} exists. Use --overwrite to replace it, or another --out.")
+    check_out_file(path, options.overwrite)

@@ -17,7 +17,8 @@ class Frame(NamedTuple):
 
     Attributes:
         video: Its video's name.
-        number: Its place there, from 0.
+        number: Scalabel's `frameIndex`.
+        mot_number: MOTChallenge's, from 1.
         picture: Its file's name.
         image_id: COCO's.
         classes: The id and the name of each class.
@@ -26,6 +27,7 @@ class Frame(NamedTuple):
 
     video: str
     number: int
+    mot_number: int
     picture: str
     image_id: Any
     classes: Sequence[tuple[Any, str]]
@@ -59,7 +61,7 @@ def _mot(frames: Iterable[Frame]) -> Iterator[bytes]:
             xywh(frame.boxes["box"]) + np.array([1, 1, 0, 0])
         ):
             identity = track + 1 if track >= 0 else -1
-            fields = frame.number + 1, identity, *box, score, label + 1, -1, -1
+            fields = frame.mot_number, identity, *box, score, label + 1, -1, -1
             yield f"{','.join(map(str, fields))}\n".encode()
 
 

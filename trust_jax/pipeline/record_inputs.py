@@ -10,7 +10,7 @@ from trust_jax.data.drift import drifting
 from trust_jax.data.images import IMAGE_SUFFIXES, list_files
 from trust_jax.data.recording import Origin
 from trust_jax.data.shift import find_shift, read_shift
-from trust_jax.data.storage import check_writable
+from trust_jax.data.storage import check_out_file, check_writable
 from trust_jax.data.streams import Input, Stream
 from trust_jax.data.video import VIDEO_SUFFIXES, Video, open_video
 from trust_jax.errors import InputError
@@ -60,9 +60,10 @@ def record_inputs(
     paths = files_among(inputs)
     origin = choice.origin()._replace(edits=str(edits), exposure=edits.exposure)
     to_one_file = out.suffix.lower() == ".npz" and not out.is_dir()
-    check_writable(out.parent if to_one_file else out)
-    if to_one_file and out.exists() and not overwrite:
-        raise InputError(f"{out} exists. Use --overwrite to replace it, or another --out.")
+    if to_one_file:
+        check_out_file(out, overwrite)
+    else:
+        check_writable(out)
     if isinstance(stream := inputs[0], Stream):
         if not to_one_file:
             raise InputError(f"{stream} is a stream, so --out must be a file such as camera.npz.")
