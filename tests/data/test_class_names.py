@@ -1,7 +1,7 @@
 import pytest
 
 from trust_jax import InputError
-from trust_jax.data.class_names import read_class_names
+from trust_jax.data.class_names import check_separate, read_class_names
 
 NAMES = ("car", "Fußgänger", "bow (weapon)", "7 up: can")
 
@@ -18,6 +18,7 @@ def read(tmp_path, content, name="classes.txt"):
         "\N{BYTE ORDER MARK}" + "\r\n".join(NAMES) + "\r\n\r\n",
         "# My classes\n" + "".join(f"  {name}\t\n\n" for name in NAMES),
         "".join(f'"{name}";;\n' for name in NAMES) + ";;\n",
+        "".join(f"  - {name}\n" for name in NAMES),
         "sep=;\n" + "\n".join(NAMES).replace(" ", "\N{NO-BREAK SPACE}"),
         '["car", "Fußgänger", "bow (weapon)", "7 up: can"]',
         '{"categories": [' + ",".join(f'{{"id": 1, "name": "{name}"}}' for name in NAMES) + "]}",
@@ -37,6 +38,8 @@ def test_quotes_settle_what_would_be_in_doubt(tmp_path):
         ("", "names 0 classes"),
         ("car\n1,person", "line 2: expected one name"),
         ("car,person", "line 1: expected one name"),
+        ("car  # and vans\ndog", "line 1: expected one name"),
+        ("car\ndog".encode("utf-16-le"), "line 1: expected one name"),
         ("Class name\ncar", "looks like a heading"),
         ("Farm survey\n\ncow\nsheep", "looks like a heading"),
         ("0: car\n1: person", "numbers its lines"),
@@ -46,8 +49,15 @@ def test_quotes_settle_what_would_be_in_doubt(tmp_path):
         ("a\n" * 50_001, "50,001 classes"),
         ("a" * 5000, "over 4096 characters"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_other_files_are_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+def test_a_full_stop_inside_a_name_does_not_make_it_a_prompt():
+    for name in "St. Bernard", "a cat.", "U.S. flag", "No. 5 bus":
+        check_separate([name])
+    with pytest.raises(InputError, match="several classes"):
+        check_separate(["car . dog ."])

@@ -99,7 +99,7 @@ def main(arguments: list[str]) -> None:
         fps=FLAGS.fps,
         score_scale={"saturating": SATURATING, "moderate": MODERATE}.get(FLAGS.score_scale),
         image_size=(int(width), int(height)) if width else None,
-        coco_labels=Path(FLAGS.coco_labels) if FLAGS.coco_labels else None,
+        coco_labels=Path(FLAGS.coco_labels).expanduser() if FLAGS.coco_labels else None,
         resume=FLAGS.resume,
         overwrite=FLAGS.overwrite,
     )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from trust_jax.data.class_names import check_encodable, read_class_names
+from trust_jax.data.class_names import check_encodable, check_separate, read_class_names
 from trust_jax.data.streams import Input, parse_input
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.pipeline.settings_file import read_settings
@@ -69,6 +69,7 @@ def detector_choice() -> "DetectorChoice":
     else:
         raise flags.Error("Choose one of --classes and --classes_file.")
     check_encodable(classes or (), "The classes")
+    check_separate(classes or ())
 
     from trust_jax.pipeline.streaming import DetectorChoice
 

@@ -14,6 +14,8 @@ MAX_NAME_LENGTH = 4096
 _PADDING = " \t,;\N{NO-BREAK SPACE}\N{BYTE ORDER MARK}"
 _HEADING = re.compile(r"((class|label|category)?[ _]?names?|class(es)?|labels?|categor(y|ies)):?")
 _NUMBERED = re.compile(r"(\d{1,9})[\s:.)]+\D")
+_BULLET = re.compile(r"[-*\N{BULLET}]\s+")
+_PROMPT = re.compile(r"\S\s+\.\s+\S|\S\.\s+\S.*\.$")  # "car . dog" or "a car. a dog."
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
@@ -32,6 +34,15 @@ def check_encodable(names: Sequence[str], source: str) -> None:
     """Refuses what Python makes of bytes in another encoding: no UTF-8 file could hold it."""
     for name in filter(re.compile("[\ud800-\udfff]").search, names):
         raise InputError(f"{source}: {name!a} is not valid Unicode. Give it in UTF-8.")
+
+
+def check_separate(names: Sequence[str]) -> None:
+    """Refuses a whole Grounding DINO prompt as the only class: every box would bear all of it."""
+    if len(names) == 1 and _PROMPT.search(names[0]):
+        raise InputError(
+            f"{names[0][:40]!r} looks like several classes. Give each by itself, as in "
+            "--classes=car,dog or one a line in a file."
+        )
 
 
 def abridged(names: Sequence[str], most: int = 12) -> str:
@@ -75,15 +86,17 @@ def _from_lines(content: str, path: Path) -> list[str]:
     numbers = [int(found[1]) for line in lines.values() if (found := _NUMBERED.match(line))]
     if len(numbers) == len(lines) > 1 and numbers[1] == numbers[0] + 1:
         raise InputError(f"{path} numbers its lines. Keep only the names.")
+    if all(map(_BULLET.match, lines.values())):
+        lines = {number: _BULLET.sub("", line, 1) for number, line in lines.items()}
     return [_name(line, f"{path}, line {number}") for number, line in lines.items()]
 
 
 def _name(line: str, place: str) -> str:
     if quoted := re.fullmatch(r'"((?:[^"]|"")*)"(?:[,;\t]"")*', line):
         line = quoted[1].replace('""', '"')
-    elif re.search('[,;\t]|^"', line):
+    elif re.search(r'[,;\x00-\x1f]|^"|\s#\s', line):
         raise InputError(
             f"{place}: expected one name, not {line[:40]!r}. Put each class on its own line, "
-            "and a name with a comma in double quotes."
+            "and a name with a comma or # in double quotes."
         )
     return " ".join(line.split())
