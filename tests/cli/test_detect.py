@@ -151,6 +151,8 @@ def test_a_settings_file_sets_the_method_and_its_settings(detect, content):
         (["--classes=red", "--class_thresholds=rde:0.5"], 1, "Nearest: 'red'"),
         (["--classes_file=missing.txt"], 1, "missing.txt"),
         (["--classes_file=junk.mp4", "--classes=a"], 2, "Choose one"),
+        (["--classes=red . blue"], 1, "several classes"),
+        (["--classes=a red one. a blue one."], 1, "several classes"),
         (["--tile_size=0"], 2, "tile_size"),
         (["lavfi:color"], 1, "must be the only input"),
         (["--fps=nan"], 2, "from 0.001"),
@@ -271,3 +273,12 @@ def test_a_large_vocabulary_goes_through_record_detect_resume_and_export(cli, de
     exported = json.loads(Path("coco.json").read_text())
     assert {box["category_id"] for box in exported} == {1201, 1202, 1203}
     assert len(detect("--classes=a", inputs=["r.npz"], out="other", status=1)) < 300
+
+
+def test_results_among_the_frames_add_no_frame(detect):
+    Path("frames").mkdir()
+    for index, image in enumerate(squares(3)):
+        PIL.Image.fromarray(image).save(f"frames/{index}.png")
+    detect("--max_frames=2", inputs=["frames"], out="frames")
+    detect("--resume", inputs=["frames"], out="frames")
+    assert len(read_lines(Path("frames"))) == len(list(read_video("frames"))) == 3

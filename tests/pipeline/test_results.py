@@ -51,6 +51,8 @@ def test_frames_after_the_last_checkpoint_are_not_read(tmp_path):
     [
         ("run.json", '{"version": 2}', "version 2"),
         ("run.json", '{"version": 1}', "damaged"),
+        ("run.json", '{"version": 1, "classes": ["a"], "threshold": 0, "frames": 1}', "lacks"),
+        ("run.json", '{"version": 1, "classes": ["a", 1], "threshold": 0, "frames": 1}', "text"),
         ("run.json", "{", "not valid JSON"),
         ("boxes.npy", "", "damaged"),
     ],
@@ -68,5 +70,6 @@ def test_frames_are_read_whole_across_blocks(tmp_path, monkeypatch, block):
     boxes = np.zeros(9, BOX)
     boxes["frame"] = 1, 1, 1, 1, 2, 5, 5, 8, 8
     np.save(tmp_path / "boxes.npy", boxes)
+    write_run(tmp_path, {"classes": NAMES, "threshold": 0, "frames": 8})
     frames = [found["frame"].tolist() for found in frame_boxes(tmp_path, 8)]
     assert frames == [[], [1] * 4, [2], [], [], [5, 5], [], []]

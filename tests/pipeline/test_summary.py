@@ -9,6 +9,7 @@ import pytest
 from tests.pipeline.fakes import read_lines
 from trust_jax import Detections
 from trust_jax.pipeline import growing_array, summary
+from trust_jax.pipeline.results import write_run
 from trust_jax.pipeline.results_writer import ResultsWriter
 from trust_jax.pipeline.steps import Step
 from trust_jax.pipeline.thresholds import thresholds_of
@@ -20,7 +21,7 @@ def summarised(folder, frames):
     """Random tracks of unsteady class. The last row coasts, and the detector gave 0.1 less."""
     rng = np.random.default_rng(0)
     run = {"classes": NAMES, "threshold": 0.5, "class_thresholds": {"=1+1": 0.2}}
-    run |= {"frames": frames, "method": "trust_plus"}
+    run |= {"frames": frames, "method": "trust_plus", "input": "drive.mp4"}
     writer = ResultsWriter(folder, NAMES, thresholds_of(run))
     for frame in range(frames):
         scores, queries = np.float32(rng.uniform(0.1, 1, 4)), np.array([0, 1, 2, -1])
@@ -30,6 +31,7 @@ def summarised(folder, frames):
         writer.write(Step(5 + frame / 4, scores[:3] - 0.1, found))
     writer.commit()
     writer.close()
+    write_run(folder, run)
     summary.write_summary(folder, run)
     with (folder / "tracks.csv").open(encoding="utf-8-sig", newline="") as file:
         return json.loads((folder / "summary.json").read_bytes()), list(csv.DictReader(file))

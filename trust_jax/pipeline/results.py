@@ -58,7 +58,11 @@ def count_boxes(folder: Path, num_frames: int) -> int:
 
 def box_blocks(folder: Path, num_frames: int) -> Iterator[np.ndarray]:
     """Yields the `BOX` records of the first `num_frames` frames, in blocks of bounded size."""
-    return read_blocks(folder / BOXES, BOX, count_boxes(folder, num_frames))
+    num_classes = len(read_run(folder)["classes"])
+    for boxes in read_blocks(folder / BOXES, BOX, count_boxes(folder, num_frames)):
+        if boxes["label"].max() >= num_classes:
+            raise InputError(f"{folder / RUN} is damaged: it lacks some classes of {BOXES}.")
+        yield boxes
 
 
 def frame_boxes(folder: Path, num_frames: int) -> Iterator[np.ndarray]:
@@ -86,6 +90,8 @@ def read_run(folder: Path) -> dict[str, Any]:
     for key, kind in _KINDS.items():
         if not isinstance(run.get(key), kind):
             raise InputError(f"{path} is damaged: {key!r} is {run.get(key)!r}.")
+    if not all(isinstance(name, str) for name in run["classes"]):
+        raise InputError(f"{path} is damaged: a class's name is not text.")
     if not all(isinstance(value, int | float) for value in run["class_thresholds"].values()):
         raise InputError(f"{path} is damaged: a class's threshold is not a number.")
     return run

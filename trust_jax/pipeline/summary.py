@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,10 @@ def write_summary(folder: Path, run: Mapping[str, Any]) -> None:
     _write_tracks(folder / results.TRACKS, tracks, names, first, last)
     with atomic_write(folder / results.SUMMARY) as file:
         file.write(orjson.dumps(summary, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
-    with atomic_write(folder / results.PLOT) as file:
-        plot_summary(summary, run["method"], file)
+    # Among the input's own frames, the plot would be read as one more.
+    if os.path.realpath(run["input"]) != os.path.realpath(folder):
+        with atomic_write(folder / results.PLOT) as file:
+            plot_summary(summary, run["method"], file)
 
 
 def describe_tracks(folder: Path) -> list[str]:
