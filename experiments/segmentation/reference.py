@@ -43,7 +43,8 @@ def write_random_segformer(
     folder: Path, shape: str, size: tuple[int, int], classes: int = 19
 ) -> Path:
     """Saves a model of one of `SHAPES`, with every tensor random, that runs at (width, height)."""
-    config = transformers.SegformerConfig(**SHAPES[shape] | {"num_labels": classes})
+    options: dict[str, Any] = {**SHAPES[shape], "num_labels": classes}
+    config = transformers.SegformerConfig(**options)
     model = transformers.SegformerForSemanticSegmentation(config)
     randomise(model, torch.Generator().manual_seed(0))
     model.save_pretrained(folder)
