@@ -1,9 +1,13 @@
 import itertools
+import subprocess
+import sys
 import threading
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+import PIL.Image
 import pytest
 
 from tests.pipeline.fakes import piped, served, squares, write_video
@@ -149,6 +153,24 @@ def test_only_a_file_stays_ahead_of_the_clock(monkeypatch, arrival, packet_bytes
     found, again = decoding.outruns_a_camera(packets(), is_timed=True)
     assert found == is_file and len(sent) < min(1300, 3e8 / packet_bytes)
     assert list(again) == sent and len(sent) == 5000
+
+
+def test_live_pictures_are_timed_by_their_arrival(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "sleep", lambda seconds: None)
+    monkeypatch.setattr(decoding, "monotonic", itertools.count(step=1 / 60).__next__)
+    monkeypatch.setattr(streams, "monotonic", lambda: 7)
+    with (tmp_path / "pictures").open("wb") as file:
+        for _ in range(100):
+            PIL.Image.new("RGB", (8, 8)).save(file, "PNG")
+    with piped(tmp_path / "pictures") as pipe:
+        assert times_for_a_slow_reader(pipe) == [0, 0]
+
+
+def test_standard_input_may_be_a_file_with_its_index_at_the_end(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 255, (20, 120, 160, 3), np.uint8)
+    count = "import trust_jax; print(len(list(trust_jax.read_video('-'))))"
+    with write_video(tmp_path / "phone.mp4", noise).open("rb") as video:
+        assert int(subprocess.check_output([sys.executable, "-c", count], stdin=video)) == 20
 
 
 def test_a_device_is_named_by_its_format_and_let_go_when_unwanted():

@@ -46,8 +46,8 @@ class Stream:
     def av_arguments(self) -> dict[str, Any]:
         """Returns what `av.open` needs."""
         kind, _, device = self.address.partition(":")
-        if self.address == "-":
-            return {"file": "pipe:0"}
+        if self.address == "-":  # Unlike "pipe:", it can seek in a file, as a phone's MP4 needs.
+            return {"file": "fd:"}
         if _URL.match(self.address):
             return {"file": self.address, "timeout": _TIMEOUT_SECONDS}
         if kind in _DEVICE_FORMATS:

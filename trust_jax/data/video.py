@@ -116,7 +116,7 @@ def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | No
         duration = (container.duration or 0) / av.time_base
 
     packets = decoding.demux(container, stream)
-    is_timed = not container.format.flags & av.format.Flags.no_timestamps.value
+    is_timed = _has_timestamps(container.format)
     may_be_live = isinstance(source, Stream) and not source.every_frame
     if may_be_live and isinstance(source, Stream) and source.is_pipe:
         is_file, packets = decoding.outruns_a_camera(packets, is_timed)
@@ -134,6 +134,11 @@ def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | No
         frames = keeping_up(frames, name, started, declared if duration > 0 else -1)
     length = stream.frames or round(duration * own_fps)
     return Video(decoding.pictures(frames, name), fps or own_fps, length if length > 0 else None)
+
+
+def _has_timestamps(form: av.ContainerFormat) -> bool:
+    """Pictures sent one after another, as in "jpeg_pipe", have none, but lack the flag."""
+    return not (form.flags & av.format.Flags.no_timestamps.value or form.name.endswith("_pipe"))
 
 
 def _video_stream(container: av.container.InputContainer, name: str) -> av.VideoStream:
