@@ -138,7 +138,8 @@ def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | No
 
 def _has_timestamps(form: av.ContainerFormat) -> bool:
     """Pictures sent one after another, as in "jpeg_pipe", have none, but lack the flag."""
-    return not (form.flags & av.format.Flags.no_timestamps.value or form.name.endswith("_pipe"))
+    is_flagged = av.format.Flags.no_timestamps in av.format.Flags(form.flags)
+    return not (is_flagged or form.name.endswith("_pipe"))
 
 
 def _video_stream(container: av.container.InputContainer, name: str) -> av.VideoStream:
