@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -62,6 +63,18 @@ def test_perfect_scores_100_and_nothing_scores_0(evaluator):
     found = perfect(labels)
     assert both_paths(labels, found, evaluator)[:2] == pytest.approx((100, 100))
     assert both_paths(labels, found.select(found.score < 0), evaluator)[:2] == (0, 0)
+
+
+def test_an_annotation_with_id_0_counts_as_found(tmp_path):
+    box = {"id": 0, "image_id": 0, "category_id": 0, "bbox": [10, 10, 40, 40], "track_id": 0}
+    coco = {
+        "images": [{"id": 0, "frame_id": 0}],
+        "categories": [{"id": 0, "name": "car"}],
+        "annotations": [box],
+    }
+    (tmp_path / "labels.json").write_text(json.dumps(coco))
+    labels = read_labels(tmp_path / "labels.json")
+    assert both_paths(labels, perfect(labels), "pycocotools")[:2] == pytest.approx((100, 100))
 
 
 @each_evaluator

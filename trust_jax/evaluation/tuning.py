@@ -11,7 +11,7 @@ import optuna
 from optuna.distributions import BaseDistribution, FloatDistribution
 
 from trust_jax.data.dataset import LabelledRecording
-from trust_jax.data.storage import check_writable
+from trust_jax.data.storage import check_out_file
 from trust_jax.detection.methods import DEFAULT_METHOD, make_adapter
 from trust_jax.detection.settings import search_space, settings_of
 from trust_jax.errors import InputError, unknown_name
@@ -79,11 +79,7 @@ def tune_to_file(
     videos: Sequence[LabelledRecording], options: Options, path: Path, overwrite: bool
 ) -> Tuned:
     """Tunes, and writes the settings as `detect --settings` reads them."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --out a file name, such as settings.json.")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Use --overwrite to replace it, or another --out.")
-    check_writable(path.parent)
+    check_out_file(path, overwrite)
     tuned = tune(videos, options)
     if jax.process_index() == 0:
         header = {"version": settings_file.VERSION, "method": options.method}
