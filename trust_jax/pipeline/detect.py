@@ -95,16 +95,16 @@ def _describe(source: Source, options: Options) -> dict[str, Any]:
 
 def _run(source: Source, destination: Destination, run: dict[str, Any], options: Options) -> int:
     spec = source.spec
-    known = settings_of(make_adapter(options.method, **options.settings).init(spec))
-    earlier = {name: value for name, value in destination.defaults().items() if name in known}
+    if earlier := destination.defaults():
+        known = settings_of(make_adapter(options.method, **options.settings).init(spec))
+        earlier = {name: value for name, value in earlier.items() if name in known}
     adapter = make_adapter(options.method, **{**earlier, **options.settings})
     state = adapter.init(spec)
     settings = settings_of(state)
+    threshold = settings["confident_score"] if options.threshold is None else options.threshold
     run = run | {
         "classes": spec.class_names,
-        "threshold": settings["confident_score"]
-        if options.threshold is None
-        else options.threshold,
+        "threshold": threshold,
         "class_thresholds": spelled_as(spec.class_names, options.class_thresholds),
         "score_scale": dataclasses.astuple(spec.score_scale),
         "settings": settings,
