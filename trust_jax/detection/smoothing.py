@@ -6,7 +6,7 @@ the host; `hindsight` has the maths.
 
 import copy
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from trust_jax.detection.evidence import converged, runner_up
 from trust_jax.detection.track_table import Identities, TrackTable
 from trust_jax.errors import InputError
-from trust_jax.filters.arrays import Tree
+from trust_jax.filters.arrays import Tree, stack
 from trust_jax.filters.assignment import UNMATCHED
 from trust_jax.types import Detections, Trace
 
@@ -85,11 +85,6 @@ def smooth_frames(frames: Iterable[Detections]) -> Iterator[Detections]:
         window, finished = window.push(frame)
         yield from finished
     yield from window.flush()
-
-
-def stack(frames: Sequence[Detections]) -> Detections:
-    """Gives frames a leading time axis."""
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *frames)
 
 
 def unstack(detections: Detections) -> Iterator[Detections]:

@@ -1,10 +1,12 @@
 """Small array operations that the filters share."""
 
 import functools
+from collections.abc import Iterable
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 Tree = TypeVar("Tree")
@@ -24,6 +26,11 @@ def to_sphere(vectors: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]
 def to_simplex(weights: Float[Array, "*batch classes"]) -> Float[Array, "*batch classes"]:
     """Scales non-negative weights to sum to one. Zero stays zero."""
     return weights / jnp.maximum(jnp.sum(weights, axis=-1, keepdims=True), TINY)
+
+
+def stack(trees: Iterable[Tree]) -> Tree:
+    """Merges like pytrees, on the host, into one whose leaves have a leading axis."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def select(mask: Bool[Array, " *rows"], chosen: Tree, otherwise: Tree) -> Tree:

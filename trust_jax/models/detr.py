@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from trust_jax.detection.boxes import from_centres
 from trust_jax.errors import InputError, unknown_name
+from trust_jax.filters.arrays import stack
 from trust_jax.models.checkpoint import Checkpoint, Weights
 from trust_jax.models.config import Config
 from trust_jax.models.convolution import Conv
@@ -24,7 +25,7 @@ from trust_jax.models.layers import (
     grid_embedding,
     prediction_head,
 )
-from trust_jax.models.loops import scan_layers, stack
+from trust_jax.models.loops import scan_layers
 from trust_jax.models.network import Predictions
 from trust_jax.models.resnet import ResNet, ResNetConfig, read_resnet_config
 from trust_jax.types import SATURATING, DetectorSpec

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from trust_jax.filters.arrays import stack
 from trust_jax.filters.chunks import map_chunks
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.config import Config
@@ -22,7 +23,7 @@ from trust_jax.models.layers import (
     bert_feed_forward,
     project,
 )
-from trust_jax.models.loops import scan_layers, stack
+from trust_jax.models.loops import scan_layers
 
 _CHUNK_TOKENS = 1024
 _PADDING = -1

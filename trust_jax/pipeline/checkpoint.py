@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from trust_jax.data import npz
-from trust_jax.detection.smoothing import Window, stack, unstack
+from trust_jax.detection.smoothing import Window, unstack
 from trust_jax.detection.track_table import Identities
 from trust_jax.errors import InputError
+from trust_jax.filters.arrays import stack
 from trust_jax.pipeline.state import state_arrays, state_from
 from trust_jax.pipeline.steps import Backlog
 from trust_jax.types import Detections, Trace

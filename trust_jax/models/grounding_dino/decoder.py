@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from trust_jax.filters.arrays import stack
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.grounding_dino.config import ATTENTION_PROJECTIONS, GroundingDinoConfig
 from trust_jax.models.grounding_dino.deformable import DeformableAttention, Pyramid
@@ -21,7 +22,7 @@ from trust_jax.models.layers import (
     prediction_head,
     sine_embedding,
 )
-from trust_jax.models.loops import scan_layers, stack
+from trust_jax.models.loops import scan_layers
 
 Boxes = Float[Array, "queries 4"]
 """Centre x, centre y, width and height, as shares of the image."""

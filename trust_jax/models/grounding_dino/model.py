@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from trust_jax.detection.boxes import from_centres
 from trust_jax.errors import InputError
+from trust_jax.filters.arrays import stack
 from trust_jax.models.bert import BertConfig, encode_texts, read_bert_config
 from trust_jax.models.checkpoint import Checkpoint, Weights
 from trust_jax.models.convolution import Conv
@@ -29,7 +30,7 @@ from trust_jax.models.layers import (
     grid_embedding,
     sine_embedding,
 )
-from trust_jax.models.loops import scan_layers, stack
+from trust_jax.models.loops import scan_layers
 from trust_jax.models.merging import merge_prompts
 from trust_jax.models.network import Predictions
 from trust_jax.models.swin import Swin, SwinConfig, read_swin_config

@@ -12,8 +12,8 @@ import tokenizers
 from jaxtyping import Bool, Float, Int
 
 from trust_jax.errors import InputError
+from trust_jax.filters.arrays import stack
 from trust_jax.models.bert import Text
-from trust_jax.models.loops import stack
 
 MAX_PROMPTS = 512
 """The most prompts that a vocabulary may be split into."""

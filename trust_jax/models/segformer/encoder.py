@@ -8,6 +8,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from trust_jax.filters.arrays import stack
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.convolution import Conv
 from trust_jax.models.layers import (
@@ -18,7 +19,7 @@ from trust_jax.models.layers import (
     gelu,
     project,
 )
-from trust_jax.models.loops import scan_layers, stack
+from trust_jax.models.loops import scan_layers
 from trust_jax.models.segformer.config import SegformerConfig
 from trust_jax.models.segformer.operations import attend, depthwise
 

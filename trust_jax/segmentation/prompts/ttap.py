@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from trust_jax.filters.arrays import stack
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.layers import FeatureMap, Linear, gelu
-from trust_jax.models.loops import scan_layers, stack
+from trust_jax.models.loops import scan_layers
 from trust_jax.models.segformer.encoder import Block
 from trust_jax.models.segmenter import SegmenterSpec
 from trust_jax.segmentation.prompts.base import Prompt, stem, zero_linear
