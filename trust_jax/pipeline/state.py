@@ -13,7 +13,7 @@ import numpy as np
 from trust_jax.data import npz
 from trust_jax.data.storage import check_version
 from trust_jax.errors import InputError
-from trust_jax.pipeline.state_migration import from_version_1
+from trust_jax.pipeline.state_migration import from_version_1, structure_in_version_1
 
 State = TypeVar("State")
 
@@ -50,9 +50,9 @@ def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -
     version = npz.whole(stored.pop(_VERSION_KEY)).tolist()
     check_version(path, version, VERSION)
     static = npz.whole(stored.pop(_STATIC_KEY)).tolist() if _STATIC_KEY in stored else []
-    expected = _named_leaves(like)
+    expected, structure = _named_leaves(like), jax.tree.structure(like)
     if version == 1:
-        stored = from_version_1(stored, expected)
+        stored, structure = from_version_1(stored, expected), structure_in_version_1(like)
     for name in sorted(stored.keys() | expected.keys()):
         found, wanted = _describe(stored.get(name)), _describe(expected.get(name))
         if found != wanted:
@@ -60,7 +60,7 @@ def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -
                 f"{path} was saved for another method, detector or capacity: "
                 f"{name} is {found} there and {wanted} here."
             )
-    for found, wanted in itertools.zip_longest(static, _static_values(jax.tree.structure(like))):
+    for found, wanted in itertools.zip_longest(static, _static_values(structure)):
         if found != wanted:
             raise InputError(f"{path} was saved with a setting of {found}, which here is {wanted}.")
     leaves = [jnp.asarray(npz.whole(stored[name])) for name in expected]
