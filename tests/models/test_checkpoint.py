@@ -1,6 +1,7 @@
 """The loader takes what `save_pretrained` writes, and refuses anything it cannot account for."""
 
 import json
+import shutil
 
 import huggingface_hub
 import numpy as np
@@ -10,6 +11,7 @@ import transformers
 
 from tests.models.helpers import assert_same_parameters, rewrite_tensors
 from trust_jax.errors import InputError
+from trust_jax.models.checkpoint import Checkpoint
 from trust_jax.models.detector import load_detector
 
 BIAS = "model.input_projection.bias"
@@ -130,3 +132,16 @@ def test_tied_heads_may_be_stored_under_either_name(checkpoint, edited, shape, p
     detector, original = (load_detector(path, ["car"]) for path in (folder, checkpoint(shape)))
     assert_same_parameters(detector, original)
     assert detector.network.logit_bias == original.network.logit_bias
+
+
+def test_a_folder_s_revision_follows_its_contents_and_not_its_place(checkpoint, edited):
+    folder = edited("small-detr")
+    shutil.copy(checkpoint("small-detr") / "config.json", folder)
+    (folder / "notes.txt").write_text("Not part of the model.")
+    revisions = [load_detector(folder).revision]
+    assert revisions == [Checkpoint(checkpoint("small-detr")).revision]
+
+    rewrite_tensors(folder, lambda t: t | {BIAS: t[BIAS] + 1})
+    revisions.append(Checkpoint(folder).revision)
+    (folder / "preprocessor_config.json").write_text("{}")
+    assert len({*revisions, Checkpoint(folder).revision}) == 3

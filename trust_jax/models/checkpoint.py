@@ -6,6 +6,8 @@ unfilled. When the network is complete, any tensor that nobody took is an error.
 
 import contextlib
 import dataclasses
+import functools
+import hashlib
 import os
 import re
 import textwrap
@@ -25,6 +27,7 @@ from trust_jax.models.config import Config
 _SETTINGS_FILES = ["*config.json", "tokenizer.json", "vocab.txt"]
 _WEIGHTS_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILES = ["model*.safetensors", _SHARD_INDEX]
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
@@ -86,6 +89,20 @@ class Checkpoint:
             raise InputError(f"Model {str(model)!r} is not a folder with a config.json.")
         self.config = Config.read(self.folder / "config.json")
 
+    @functools.cached_property
+    def revision(self) -> str:
+        """The commit on the hub or, for a folder, a digest of its weights and settings."""
+        if self._hub_id:
+            return self.folder.name
+        patterns, digest = _SETTINGS_FILES + _WEIGHT_FILES, hashlib.sha256()
+        for path in sorted({path for pattern in patterns for path in self.folder.glob(pattern)}):
+            try:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error}") from error
+        return digest.hexdigest()[:16]
+
     def image_processor_config(self) -> Config:
         """Returns the image settings, which a processor may have saved inside its own."""
         if (path := self.folder / "processor_config.json").is_file():
@@ -115,7 +132,7 @@ class Checkpoint:
 
     def _weight_files(self) -> list[Path]:
         if self._hub_id:  # Only now, so that an unsupported model is refused before its download.
-            _download(self._hub_id, ["model*.safetensors", _SHARD_INDEX], self.folder.name)
+            _download(self._hub_id, _WEIGHT_FILES, self.revision)
         if (self.folder / _WEIGHTS_FILE).is_file():
             return [self.folder / _WEIGHTS_FILE]
         if (self.folder / _SHARD_INDEX).is_file():

@@ -49,12 +49,20 @@ class Detector:
 
     A call is `infer(prepare(image, time))`. Use the halves to resize the next frame while the
     network runs, or to choose a device. Each new image shape compiles once.
+
+    Attributes:
+        revision: The checkpoint's commit on the hub or, for a folder, a digest of its files.
     """
 
     def __init__(
-        self, network: Network, preprocessor: Preprocessor, dtype: str, tile_size: int | None = None
+        self,
+        network: Network,
+        preprocessor: Preprocessor,
+        dtype: str,
+        tile_size: int | None = None,
+        revision: str = "",
     ) -> None:
-        self.spec = network.spec
+        self.spec, self.revision = network.spec, revision
         self.preprocessor, self.tile_size = preprocessor, tile_size
         self.network = jax.device_put(network)
         # Flattening a network takes milliseconds, so it is done once and not on every call.
@@ -125,6 +133,7 @@ def load_detector(
     size: int | None = None,
     dtype: str = "float32",
     tile_size: int | None = None,
+    revision: str | None = None,
 ) -> Detector:
     """Loads Grounding DINO, MM-Grounding-DINO or DETR.
 
@@ -137,6 +146,7 @@ def load_detector(
         dtype: "float32", or "bfloat16" for faster matrix products on a GPU or TPU.
         tile_size: To find small objects, also looks at overlapping tiles with this side, in pixels
             of the given image. Each tile is resized like an image, and costs about as much.
+        revision: A commit, branch or tag on the hub. A folder has only one version, and ignores it.
 
     Raises:
         InputError: If an argument is invalid, or the model cannot be fetched or is unsupported.
@@ -146,7 +156,7 @@ def load_detector(
     size = checked_side("size", size, SHORT_SIDES)
     tile_size = checked_side("tile_size", tile_size, TILE_SIZES)
     names = None if classes is None else _checked_names(classes)
-    checkpoint = Checkpoint(model)
+    checkpoint = Checkpoint(model, revision)
     model_type = checkpoint.config.get("model_type", "")
     if model_type not in _LOADERS:
         raise checkpoint.config.error(
@@ -155,7 +165,7 @@ def load_detector(
     preprocessor = Preprocessor.from_config(checkpoint.image_processor_config(), size)
     with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):
         network = _LOADERS[model_type](checkpoint, names, jnp.dtype(dtype))
-    return Detector(network, preprocessor, dtype, tile_size)
+    return Detector(network, preprocessor, dtype, tile_size, checkpoint.revision)
 
 
 def _checked_names(classes: Iterable[str]) -> tuple[str, ...]:
