@@ -58,13 +58,41 @@ def test_unbounded_scores_keep_their_order(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("classes", "expected"), [(None, ["3", "1"]), ("ab", ["b", "a"]), ("abcd", ["c", "a"])]
+    ("ids", "classes", "expected"),
+    [((3, 1), None, "31"), ((3, 1), "ab", "ba"), ((3, 1), "abc", "ca"), ((2, 0), "abc", "ca")],
 )
-def test_coco_results_on_their_own(tmp_path, classes, expected):
-    path = write(tmp_path / "r.json", results((1, 3), (2, 1)))
+def test_coco_results_on_their_own(tmp_path, ids, classes, expected):
+    path = write(tmp_path / "r.json", results(*enumerate(ids)))
     recording = read_detection_file(path, classes=classes and list(classes))
     labels = frames_of(recording).class_probs[:, 0].argmax(axis=-1)
-    assert [recording.spec.class_names[label] for label in labels] == expected
+    assert [recording.spec.class_names[label] for label in labels] == list(expected)
+
+
+@pytest.mark.parametrize(("first", "expected"), [(0, [0, 0.5, 0.5]), (1, [0.5, 0.5])])
+def test_an_empty_first_frame_cannot_shift_coco_results(tmp_path, first, expected):
+    path = write(tmp_path / "r.json", results((1, 1), (2, 1)))
+    with pytest.raises(InputError, match="--first_frame"):
+        read_detection_file(path)
+    assert frames_of(read_detection_file(path, first_frame=first)).scores[:, 0].tolist() == expected
+
+
+def test_a_det_txt_that_counts_from_0_must_say_so(tmp_path):
+    path = write(tmp_path / "det.txt", "0,-1,1,1,5,5,0.25\n2,-1,1,1,5,5,0.5")
+    with pytest.raises(InputError, match=r"line 1.*--first_frame=0"):
+        read_detection_file(path)
+    scores = frames_of(read_detection_file(path, first_frame=0)).scores
+    assert scores[:, 0].tolist() == [0.25, 0, 0.5]
+
+
+def test_seqinfo_as_typed_by_hand_bounds_the_frames(tmp_path):
+    info = '[sequence]\nframeRate = 12,5 ; Hz\n  seqlength={}\nimWidth="640"\nimHeight=480\n'
+    path = write(tmp_path / "det.txt", DET)
+    write(tmp_path / "seqinfo.ini", info.format(3))
+    assert read_detection_file(path).fps == 12.5
+    for length, message in (2, "line 1: frame 3, but"), ("1,050", "seqLength must be a whole"):
+        write(tmp_path / "seqinfo.ini", info.format(length))
+        with pytest.raises(InputError, match=message):
+            read_detection_file(path)
 
 
 def test_coco_results_take_frames_and_names_from_their_labels(tmp_path):
@@ -92,6 +120,8 @@ def test_coco_results_take_frames_and_names_from_their_labels(tmp_path):
         ({"images": []}, None, "not a COCO results file"),
         ([{"image_id": 1, "category_id": 1}], None, "'score' is missing"),
         (results((1, 7)), ["a", "b"], r"category ids \[7\]"),
+        (results((0, 1), (0, 2)), ["a", "b", "c"], r"category ids \[1, 2\]"),
+        (results(("frame_1", 1)), None, "needs --coco_labels"),
     ],
 )
 def test_bad_files_are_refused_with_the_cause(tmp_path, content, classes, message):

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def read_class_names(path: Path) -> tuple[str, ...]:
         raise InputError(f"{path} names {len(names):,} classes; give 1 to {MAX_CLASSES:,}.")
     if len(longest := max(names, key=len)) > MAX_NAME_LENGTH:
         raise InputError(f"{path}: {longest[:30]!r}... is over {MAX_NAME_LENGTH} characters long.")
-    return tuple(names)
+    return tuple(unicodedata.normalize("NFC", name) for name in names)
 
 
 def check_encodable(names: Sequence[str], source: str) -> None:

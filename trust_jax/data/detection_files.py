@@ -3,6 +3,7 @@
 import configparser
 import logging
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ def read_detection_file(
     image_size: tuple[float, float] | None = None,
     fps: float | None = None,
     labels: str | os.PathLike[str] | None = None,
+    first_frame: int | None = None,
 ) -> Recording:
     """Reads one video's detections as a recording without features.
 
@@ -49,19 +51,21 @@ def read_detection_file(
         image_size: Width and height. By default from seqinfo.ini or `labels`, else the boxes.
         fps: By default from seqinfo.ini or `labels`, else 30.
         labels: The COCO file whose image and category ids the results use. Without it, image
-            ids are frame numbers, counted from 1 unless one of them is 0.
+            ids are frame numbers.
+        first_frame: The number that the file gives the video's first frame. It is 1 in a det.txt.
+            COCO results need it or `labels`, unless one of their image ids is 0.
     """
     path = Path(path)
     content = text.read_text(path)
     if not text.is_json(content, path):
-        contents = _read_mot(content, path, classes)
+        contents = _read_mot(content, path, classes, 1 if first_frame is None else first_frame)
     else:
         results = text.parse_json(content, path)
         if not isinstance(results, list):
             raise InputError(f"{path} is not a COCO results file, which holds a list of boxes.")
         with text.expecting("COCO results JSON", path):
             contents = (
-                _read_numbered_results(results, path, classes)
+                _read_numbered_results(results, path, classes, first_frame)
                 if labels is None
                 else _read_labelled_results(results, path, Path(labels))
             )
@@ -69,49 +73,98 @@ def read_detection_file(
     return _pad(known, path)
 
 
-def _read_mot(content: str, path: Path, classes: Sequence[str] | None) -> _Contents:
+def _read_mot(content: str, path: Path, classes: Sequence[str] | None, first: int) -> _Contents:
     if classes and len(classes) > 1:
         raise InputError(f"{path} holds one class, but {len(classes)} names were given.")
-    rows: list[tuple[float, ...]] = []
+    info_path = next(mot.sequence_folder(path).glob("[sS]eq[iI]nfo.[iI][nN][iI]"), None)
+    contents = _Contents([], classes or [mot.CLASS_NAME])
+    if info_path:
+        contents = contents._replace(**_read_sequence_info(info_path))
     for row in text.parse_frame_table(content, path, mot.MIN_COLUMNS + 1):
-        frame, box = mot.frame_and_box(row)
-        rows.append((frame, 0, row.number(6), *box))
-    contents = _Contents(rows, classes or [mot.CLASS_NAME])
+        frame = _frame_index(row.integer(0), first, row.place)
+        if 0 < contents.num_frames <= frame:
+            raise InputError(
+                f"{row.place}: frame {row.fields[0]}, but {info_path} says that the video has "
+                f"{contents.num_frames}. Correct it, or move it if it describes another video."
+            )
+        left, top, width, height, score = (row.number(column) for column in range(2, 7))
+        left, top = left - 1, top - 1  # MOTChallenge counts pixels from 1.
+        contents.rows.append((frame, 0, score, left, top, left + width, top + height))
+    return contents
 
-    info_path = mot.sequence_folder(path) / "seqinfo.ini"
-    if not info_path.exists():
-        return contents
-    parser = configparser.ConfigParser(interpolation=None)
-    with text.expecting("seqinfo.ini", info_path):
+
+def _read_sequence_info(path: Path) -> dict[str, Any]:
+    """Returns the length, size and frame rate in a seqinfo.ini, as fields of `_Contents`."""
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
+    with text.expecting("seqinfo.ini", path):
         try:
-            parser.read_string(text.read_text(info_path))
+            # An indented line would be taken for the rest of the value above it.
+            parser.read_file(line.strip() for line in text.read_text(path).splitlines())
         except configparser.Error as error:
-            raise ValueError(error.message.splitlines()[0]) from None
-        info = parser["Sequence"]
-        return contents._replace(
-            num_frames=int(info["seqLength"]),
-            image_size=(float(info["imWidth"]), float(info["imHeight"])),
-            fps=float(info["frameRate"]),
+            raise ValueError(error.message.splitlines()[0].rstrip(".")) from None
+        info = {name.strip().title(): parser[name] for name in parser}["Sequence"]
+
+        def positive(key: str) -> float:
+            value = info[key].strip("\"'")
+            if not re.fullmatch(r"\d+([.,]\d+)?", value) or not float(value.replace(",", ".")):
+                raise ValueError(f"{key} must be a positive number, not {value[:40]!r}")
+            if key != "frameRate" and not re.fullmatch(r"\d+([.,]00?)?", value):
+                raise ValueError(f"{key} must be a whole number in plain digits, not {value!r}")
+            return float(value.replace(",", "."))
+
+        return {
+            "num_frames": int(positive("seqLength")),
+            "image_size": (positive("imWidth"), positive("imHeight")),
+            "fps": positive("frameRate"),
+        }
+
+
+def _frame_index(number: int, first: int, place: object) -> int:
+    if number < first:
+        raise InputError(
+            f"{place}: frame {number}, but the first is {first}. If the file counts from "
+            f"{number}, pass --first_frame={number}."
         )
+    return number - first
 
 
 def _read_numbered_results(
-    results: list[Any], path: Path, classes: Sequence[str] | None
+    results: list[Any], path: Path, classes: Sequence[str] | None, first: int | None
 ) -> _Contents:
-    ids = sorted({int(entry["category_id"]) for entry in results})
-    if classes and len(classes) != len(ids):
-        if ids and not 1 <= ids[0] <= ids[-1] <= len(classes):
+    """Reads results whose image ids are frame numbers.
+
+    Results list only what was found, so a lowest id of 1 does not show that the ids count from 1:
+    frame 0, or class 0, may have had no detection.
+    """
+    ids = sorted({_whole_id(entry, "category_id") for entry in results})
+    if ids and classes and len(classes) != len(ids):
+        numberings = [range(start, start + len(classes)) for start in (0, 1)]
+        fitting = [n for n in numberings if ids[0] in n and ids[-1] in n]
+        if len(fitting) != 1:
             raise InputError(
-                f"{path} uses category ids {ids}. Give one class name for each, in that order."
+                f"{path} uses category ids {ids}. Give one class name for each, in that order, "
+                "or the COCO file that names them as --coco_labels."
             )
-        ids = list(range(1, len(classes) + 1))
-    first = 0 if any(int(entry["image_id"]) == 0 for entry in results) else 1
+        ids = list(fitting[0])
     label_of = {category: label for label, category in enumerate(ids)}
+    numbers = [_whole_id(entry, "image_id") for entry in results]
     rows = [
-        _result_row(entry, int(entry["image_id"]) - first, label_of[int(entry["category_id"])])
-        for entry in results
+        _result_row(entry, _frame_index(n, first or 0, path), label_of[int(entry["category_id"])])
+        for entry, n in zip(results, numbers, strict=True)
     ]
+    if first is None and (lowest := min(numbers, default=0)) > 0:
+        raise InputError(
+            f"{path} starts at image_id {lowest}, which does not show whether frames count from 0 "
+            "or 1. Pass the first frame's id, as in --first_frame=1, or the COCO file that lists "
+            "the images as --coco_labels."
+        )
     return _Contents(rows, classes or [str(category) for category in ids])
+
+
+def _whole_id(entry: Any, key: str) -> int:
+    if not re.fullmatch(r"-?\d+(\.0)?", str(entry[key])):
+        raise ValueError(f"{key} {entry[key]!r} is not a whole number, so it needs --coco_labels")
+    return int(float(entry[key]))
 
 
 def _read_labelled_results(results: list[Any], path: Path, labels: Path) -> _Contents:

@@ -2,26 +2,69 @@
 
 import contextlib
 import csv
+import io
 import json
 import math
+import re
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trust_jax.errors import InputError
 
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)[",;\s]*', re.IGNORECASE)  # Excel's.
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
+_FAILED_CELL = re.compile(r"#\S+[!?]|#?n/?[av]|#{3,}|err:\d+|[-+]?(nan|inf)|null|none", re.I)
+_GROUPED = {
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
+}
+"""For each decimal mark, the numbers whose thousands are set off by the other mark."""
+_SPACED = re.compile(r"[-+]?[1-9]\d{0,2}([\s']\d{3})+([.,]\d*)?")
+
+_COLUMN_NAMES = {
+    "frame": r"frame(id|index|idx|no|number)?",
+    "id": r"(track|target|object)?id",
+    "left": r"left|x(0|1|min|tl)",
+    "top": r"top|y(0|1|min|tl)",
+    "width": r"w(idth)?",
+    "height": r"h(eight)?",
+    "confidence": r"conf(idence)?|score",
+    "class": r"(class|category)(id)?",
+    "visibility": r"vis(ibility)?",
+    "right, bottom or centre": r"right|bottom|[xy](2|max|br|c|center|centre)|(c|center|centre)[xy]",
+}
+"""MOTChallenge's columns in their order, then those it lacks, and how headers spell each."""
+_MAX_MOT_COLUMNS = 16  # KITTI has 17.
+
 
 class Row(NamedTuple):
-    """One line of a table, which knows where it came from."""
+    """One line of a table, which knows where it came from.
+
+    Attributes:
+        decimal_mark: "." or ",", or "" if nothing in the table shows which it uses.
+    """
 
     place: str
     fields: list[str]
+    decimal_mark: str = "."
 
     def number(self, column: int) -> float:
+        field = self.fields[column].replace("\N{MINUS SIGN}", "-")
+        if _SPACED.fullmatch(field):
+            field = re.sub(r"[\s']", "", field)
+        if not self.decimal_mark:
+            if any(grouped.fullmatch(field) for grouped in _GROUPED.values()):
+                raise self._error(column, "a number whose mark cannot be a thousands separator")
+        elif (other := "." if self.decimal_mark == "," else ",") in field:
+            if not _GROUPED[self.decimal_mark].fullmatch(field):
+                raise self._error(column, f"the decimal mark {self.decimal_mark!r} throughout")
+            field = field.replace(other, "")
         with contextlib.suppress(ValueError):
-            if math.isfinite(value := float(self.fields[column])):
+            if math.isfinite(value := float(field.replace(",", "."))):
                 return value
-        raise self._error(column, "a finite number with a decimal point")
+        raise self._error(column, "a finite number")
 
     def integer(self, column: int) -> int:
         if not (value := self.number(column)).is_integer():
@@ -34,11 +77,13 @@ class Row(NamedTuple):
 
 
 def read_text(path: Path) -> str:
+    """Reads UTF-8, or the UTF-16 that PowerShell and Excel's "Unicode text" write."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        data = path.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
@@ -54,39 +99,126 @@ def parse_json(text: str, path: Path) -> Any:
 
 
 def parse_table(text: str, path: Path) -> list[Row]:
-    """Splits lines at semicolons, commas, tabs or spaces, leaving out blanks and "# " comments."""
-    lines = {
-        number: line.strip()
-        for number, line in enumerate(text.splitlines(), start=1)
-        if line.strip(' \t,;"') and not line.lstrip().startswith("# ")
-    }
-    last_line = next(reversed(lines.values()), "")
-    delimiter = next((mark for mark in ";\t," if mark in last_line), " ")
-    rows = []
+    """Splits lines at semicolons, tabs, commas, bars or spaces, or as a "sep=" line says.
+
+    Blank lines, "# " comments and empty columns at either side are left out. Titles are not.
+    """
+    lines, delimiter = {}, ""
+    for number, line in enumerate(text.replace("\N{NO-BREAK SPACE}", " ").splitlines(), start=1):
+        if stated := _SEPARATOR_LINE.fullmatch(line):
+            delimiter = stated[1]
+        elif line.strip(' \t,;"\x1a') and not line.lstrip().startswith(("# ", "```")):
+            lines[number] = line.strip()
+    if not delimiter:
+        # A title or a footnote may hold any mark, so a line of numbers decides if there is one.
+        numeric = [line for line in lines.values() if re.match(r'[,;"]*\d', line)]
+        sample = (numeric or ["", *lines.values()])[-1]
+        delimiter = next((mark for mark in ";\t|," if mark in sample), " ")
+
+    table = {}
     for number, line in lines.items():
-        place = f"{path}, line {number}"
         try:
-            fields = next(
-                csv.reader([line.rstrip(delimiter)], delimiter=delimiter, skipinitialspace=True)
-            )
-        except csv.Error as error:
-            raise InputError(f"{place}: {error}.") from None
-        rows.append(Row(place, [field.strip() for field in fields]))
-    return rows
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        except (csv.Error, ValueError) as error:
+            raise InputError(f"{path}, line {number}: {error}.") from None
+        table[number] = fields = [cell.strip() for cell in cells]
+        while len(fields) > 1 and not fields[-1]:
+            fields.pop()
+    margin = min((_leading_blanks(fields) for fields in table.values()), default=0)
+    mark = _decimal_mark([field for fields in table.values() for field in fields], delimiter)
+    return [Row(f"{path}, line {n}", fields[margin:], mark) for n, fields in table.items()]
+
+
+def _leading_blanks(fields: list[str]) -> int:
+    return next((column for column, field in enumerate(fields) if field), 0)
+
+
+def _decimal_mark(fields: list[str], delimiter: str) -> str:
+    """Finds a number that only one convention explains: 0,5 or 1,234.5, but not 1,234."""
+    for field in reversed(fields):  # From the end, where a title cannot mislead.
+        if ("." in field or "," in field) and _NUMBER.fullmatch(field):
+            mark, other = (".", ",") if field.rfind(".") > field.rfind(",") else (",", ".")
+            if not _GROUPED[other].fullmatch(field):
+                return mark
+    is_in_doubt = delimiter == ";" or any("," in f and _NUMBER.fullmatch(f) for f in fields)
+    return "" if is_in_doubt else "."
 
 
 def parse_frame_table(text: str, path: Path, min_columns: int) -> list[Row]:
-    """Returns the rows of a table whose first column is the frame, without its header if any."""
+    """Returns the data rows of a table of numbers, without the titles and header above them.
+
+    If a header names MOTChallenge's columns in another order, they are put in MOTChallenge's.
+    """
     rows = parse_table(text, path)
-    if rows and "frame" in rows[0].fields[0].casefold():
-        rows = rows[1:]
+    start = next((n for n, row in enumerate(rows) if not _is_heading(row)), len(rows))
+    headings, rows = rows[:start], rows[start:]
+    if not rows:
+        if headings and len(headings[-1].fields) < min_columns:
+            raise InputError(f"{headings[0].place}: expected a table of numbers, but found text.")
+        return []
+    usual = max(statistics.multimode(len(row.fields) for row in rows))
     for row in rows:
-        if len(row.fields) != (expected := max(min_columns, len(rows[-1].fields))):
+        if len(row.fields) != usual:
             raise InputError(
-                f"{row.place}: found {len(row.fields)} columns, but expected {expected} as in "
-                f"{'the last line' if expected > min_columns else 'MOTChallenge files'}."
+                f"{row.place}: found {len(row.fields)} columns, but the other lines have {usual}. "
+                'Repair the line or, if it is a note, start it with "# ".'
             )
+    for header in headings:
+        if len(header.fields) == usual <= _MAX_MOT_COLUMNS and (order := _mot_order(header)):
+            rows = [
+                row._replace(fields=["-1" if n is None else row.fields[n] for n in order])
+                for row in rows
+            ]
+            break
+    if (found := len(rows[0].fields)) < min_columns:
+        raise InputError(
+            f"{rows[0].place}: found {found} columns, but expected {min_columns}: "
+            f"{', '.join(list(_COLUMN_NAMES)[:min_columns])}."
+        )
     return rows
+
+
+def _is_heading(row: Row) -> bool:
+    """Tells a title or header from a data row, even one that is cut short or holds errors."""
+    if row.fields == [str(column) for column in range(max(len(row.fields), 6))]:
+        return True  # What pandas writes for columns without names.
+    line = " ".join(row.fields)
+    tokens = re.findall(r"[^\s,;|]+", line)
+    values = sum(bool(_NUMBER.fullmatch(t) or _FAILED_CELL.fullmatch(t)) for t in tokens)
+    numeric_cells = sum(bool(_NUMBER.fullmatch(field)) for field in row.fields)
+    return (
+        not _NUMBER.fullmatch(row.fields[0])
+        and not re.search(r"[\x00-\x08]", line)
+        and re.search(r"[^\W\d]|\d[-/:]\d", line) is not None  # A word, a date or a time.
+        and 2 * values <= len(tokens)
+        and numeric_cells <= 2
+    )
+
+
+def _mot_order(header: Row) -> list[int | None]:
+    """Returns where each of MOTChallenge's columns is, or nothing if none is out of place."""
+    names = [re.sub(r"\(.*\)|[\W_]", "", field.casefold()) for field in header.fields]
+    found = {
+        role: column
+        for column, name in enumerate(names)
+        for role, spellings in _COLUMN_NAMES.items()
+        if re.fullmatch(f"(bb|b?box)?({spellings})", name)
+    }
+    # MOT15 has both a box and a position x, y in the world.
+    for role, name in ("left", "x"), ("top", "y"):
+        if name in names[: len(names) if "width" in found else 6]:
+            found.setdefault(role, names.index(name))
+    roles = list(_COLUMN_NAMES)
+    if all(column == roles.index(role) for role, column in found.items() if column < 7):
+        return []
+    needed = {"frame", "left", "top", "width", "height"}
+    if found.keys() & {"class", "visibility"}:
+        needed.add("confidence")
+    if not needed <= found.keys() or roles[-1] in found:
+        raise InputError(
+            f"{header.place}: the columns are not MOTChallenge's. Give {', '.join(roles[:7])}."
+        )
+    return [found.get(role) for role in roles[: max(map(roles.index, found)) + 1]]
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ def read_settings(path: Path) -> tuple[str | None, dict[str, Any]]:
     The file holds {"version": 1, "method": ..., "settings": {...}}, where each key is optional,
     or a bare object of settings.
     """
-    content = read_json_object(path)
+    content = read_json_object(path.expanduser())
     check_version(path, content.pop("version", VERSION), VERSION)
     method = content.pop("method", None)
     settings = content.pop("settings", content)

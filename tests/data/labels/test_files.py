@@ -85,7 +85,6 @@ def test_text_as_people_save_it(tmp_path, content):
     [
         ("", "labels no frames"),
         ("#N/A" + MOT[1:], "line 1, column 1"),
-        (MOT.replace(",", ";").replace(".", ","), "line 2, column 3.*'12,5'"),
         (MOT.replace("12.5", "nan"), "line 2, column 3"),
         (MOT.replace("12.5", "12,5"), "columns"),
         (MOT.replace("30", "-30"), "line 1.*no valid size"),
