@@ -8,7 +8,13 @@ class InputError(ValueError):
     """A file, name or setting that the user can put right. The CLI prints it as one line."""
 
 
+class CutShort(InputError):
+    """An input ended before its end: a truncated file, or a stream that did not come back."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     """Returns the error for a `name` that is not among `known`, with the nearest ones."""
-    nearest = difflib.get_close_matches(str(name), list(known), n=3, cutoff=0)
+    spellings = {each.casefold(): each for each in known}
+    matches = difflib.get_close_matches(str(name).casefold(), spellings, n=3, cutoff=0)
+    nearest = [spellings[match] for match in matches]
     return InputError(f"Unknown {kind} {name!r}. Nearest: {', '.join(map(repr, nearest))}.")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
+from numpy.typing import ArrayLike
 
 from trust_jax.errors import InputError
 
@@ -93,6 +94,8 @@ class FrameOutputs(NamedTuple):
         image_size: Width and height.
         time: Seconds; NaN when unknown.
         observed: False when the detector skipped the frame, so that it counts as no miss.
+        time_remainder: What float32 rounded off `time`, as `split_time` gives it. Without it,
+            frames cannot be told apart after a few days.
     """
 
     boxes: Float[Array, "queries 4"]
@@ -103,6 +106,15 @@ class FrameOutputs(NamedTuple):
     image_size: Float[Array, " 2"]
     time: Float[Array, ""]
     observed: Bool[Array, ""]
+    time_remainder: Float[Array, ""] | None = None
+
+
+def split_time(seconds: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `FrameOutputs.time` and `time_remainder`: two float32 whose sum is `seconds`."""
+    exact = np.asarray(np.nan if seconds is None else seconds, np.float64)
+    time = exact.astype(np.float32)
+    remainder = np.subtract(exact, time, out=np.zeros_like(exact), where=np.isfinite(time))
+    return time, remainder.astype(np.float32)
 
 
 class Trace(NamedTuple):

@@ -16,7 +16,7 @@ from trust_jax.data import recording_format as layout
 from trust_jax.data.class_names import abridged, check_encodable
 from trust_jax.data.storage import check_version
 from trust_jax.errors import InputError
-from trust_jax.types import MODERATE, SATURATING, DetectorSpec, FrameOutputs, ScoreScale
+from trust_jax.types import MODERATE, SATURATING, DetectorSpec, FrameOutputs, ScoreScale, split_time
 
 ROW_FIELDS = ("boxes", "scores", "class_probs", "features")
 """The fields of `FrameOutputs` that have a row per query."""
@@ -60,6 +60,8 @@ class Recording:
         image_sizes: Width and height.
         class_embeddings: The first frame's.
         rows: The arrays named in `ROW_FIELDS`, as stored.
+        frame_names: Each frame's file name, if the frames were image files.
+        has_image_size: False if `image_sizes` were guessed from the boxes.
     """
 
     spec: DetectorSpec
@@ -70,6 +72,8 @@ class Recording:
     image_sizes: Float[np.ndarray, "frames 2"]
     class_embeddings: Float[np.ndarray, "classes dim"]
     rows: Mapping[str, npz.AnyArray]
+    frame_names: tuple[str, ...] | None = None
+    has_image_size: bool = True
 
     @classmethod
     def from_arrays(
@@ -91,20 +95,22 @@ class Recording:
         float16 features as they are, for `scan_chunk`: XLA widens them far faster than NumPy.
         """
         stop = len(self)
-        # float32 cannot tell frames apart on a wall clock, so such times start from 0.
+        # A method that reads only the float32 time could not tell frames apart on a wall clock.
         zero = self.times[0] if stop and abs(self.times[0]) > _DAY else 0.0
         readers = [npz.blocks(self.rows[name], length, start, stop) for name in ROW_FIELDS]
         for first, *rows in zip(range(start, stop, length), *readers, strict=True):
             span = slice(first, first + length)
             *others, features = rows
             is_kept = keep_half and features.dtype == np.float16
+            time, remainder = split_time(self.times[span] - zero)
             fields: list[Any] = [
                 *(block.astype(np.float32, copy=False) for block in others),
                 features if is_kept else features.astype(np.float32, copy=False),
                 np.repeat(self.class_embeddings[None], len(rows[0]), axis=0),
                 self.image_sizes[span],
-                (self.times[span] - zero).astype(np.float32),
+                time,
                 self.observed[span],
+                remainder,
             ]
             yield FrameOutputs(*fields)
 
@@ -115,6 +121,7 @@ class Recording:
             times=self.times[:count],
             observed=self.observed[:count],
             image_sizes=self.image_sizes[:count],
+            frame_names=self.frame_names and self.frame_names[:count],
         )
 
     def detect_every(self, stride: int) -> "Recording":
@@ -214,6 +221,9 @@ def _build(arrays: Mapping[str, npz.AnyArray], scale: ScoreScale | None, source:
         image_sizes=np.broadcast_to(image_size.astype(np.float32), (frames, 2)),
         class_embeddings=embeddings[:, :dim].astype(np.float32),
         rows=rows,
+        frame_names=tuple(_plain(npz.whole(arrays["file_name"])))
+        if "file_name" in arrays
+        else None,
     )
 
 

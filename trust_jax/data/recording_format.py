@@ -16,7 +16,7 @@ MAX_FRAME_VALUES = 2**26
 """The most numbers that one frame may hold."""
 
 _REQUIRED = ("boxes", "scores", "class_probs", "class_names", "image_size", "fps")
-_TEXT = ("class_names", "detector", "dtype", "edits")
+_TEXT = ("class_names", "detector", "dtype", "edits", "file_name")
 _SINGLE = ("fps", "detector", "size", "dtype", "edits", "exposure", "tile_size")
 # Each array's accepted shapes. An axis is a fixed length, or a name that arrays must agree on.
 _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
@@ -28,6 +28,7 @@ _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "class_embeddings": [("classes", "dim")],
     "image_size": [(2,), ("frames", 2)],
     "time": [("frames",)],
+    "file_name": [("frames",)],
     "observed": [("frames",)],
     "score_scale": [(4,)],
     **{name: [(), (1,)] for name in _SINGLE},

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from trust_jax.detection import boxes
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import select, to_simplex
-from trust_jax.types import NOMINAL_INTERVAL, DetectorSpec, FrameOutputs
+from trust_jax.types import NOMINAL_INTERVAL, DetectorSpec, FrameOutputs, split_time
 
 _MAX_INTERVAL = 3600.0  # Longer than any lifetime, and its cube is still a modest float32.
 _MAX_COORDINATE = 1e6
@@ -60,6 +60,7 @@ def pad_detections(
         return rows
 
     labels = padded("labels", labels)
+    seconds, remainder = split_time(time)
     return FrameOutputs._make(
         (
             padded("boxes", boxes, 4),
@@ -68,8 +69,9 @@ def pad_detections(
             padded("features", () if features is None else features, spec.feature_dim),
             np.zeros((spec.num_classes, spec.feature_dim), np.float32),
             size,
-            np.float32(np.nan if time is None else time),
+            seconds,
             np.True_,
+            remainder,
         )
     )
 
@@ -93,7 +95,7 @@ def mask_malformed(
         exception_type=InputError,
     )
     observed = jnp.asarray(frame.observed, bool)
-    frame = FrameOutputs._make(jnp.asarray(field, jnp.float32) for field in frame)
+    frame = FrameOutputs._make(None if f is None else jnp.asarray(f, jnp.float32) for f in frame)
 
     # NaN fails every comparison, and spreads through every sum.
     total = frame.class_probs.sum(axis=-1)
@@ -122,6 +124,7 @@ def mask_malformed(
         image_size=jnp.fmax(frame.image_size, 1),
         time=frame.time,
         observed=observed,
+        time_remainder=frame.time_remainder,
     )
     return masked, jnp.any(present & ~sound) | ~jnp.isfinite(frame.class_embeddings).all()
 

@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike, Int
 
 from trust_jax.data.recording import Recording
 from trust_jax.pipeline.prefetch import prefetch
-from trust_jax.types import Adapter, Detections, DetectorSpec, FrameOutputs
+from trust_jax.types import Adapter, Detections, DetectorSpec, FrameOutputs, split_time
 
 _MAX_CHUNK_FRAMES = 64
 _MAX_CHUNK_VALUES = 2**22
@@ -93,7 +93,7 @@ def pad_chunk(frames: FrameOutputs, length: int) -> FrameOutputs:
 
 def chunk_length(spec: DetectorSpec) -> int:
     """Returns how many frames to scan at once: enough to hide dispatch, in bounded memory."""
-    frame_values = sum(field.size for field in skipped_frame(spec))
+    frame_values = sum(field.size for field in jax.tree.leaves(skipped_frame(spec)))
     return min(max(_MAX_CHUNK_VALUES // frame_values, 1), _MAX_CHUNK_FRAMES)
 
 
@@ -104,5 +104,6 @@ def skipped_frame(
     queries, classes, dim = spec.num_queries, spec.num_classes, spec.feature_dim
     shapes = (queries, 4), (queries,), (queries, classes), (queries, dim), (classes, dim)
     fields: list[Any] = [np.zeros(shape, np.float32) for shape in shapes]
-    fields += [np.array(image_size, np.float32), np.float32(time), np.False_]
+    seconds, remainder = split_time(time)
+    fields += [np.array(image_size, np.float32), seconds, np.False_, remainder]
     return FrameOutputs(*fields)
