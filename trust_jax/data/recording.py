@@ -62,6 +62,7 @@ class Recording:
         rows: The arrays named in `ROW_FIELDS`, as stored.
         frame_names: Each frame's file name, if the frames were image files.
         has_image_size: False if `image_sizes` were guessed from the boxes.
+        first_image_id: The id that was taken for frame 0 of COCO results without their labels.
     """
 
     spec: DetectorSpec
@@ -74,6 +75,7 @@ class Recording:
     rows: Mapping[str, npz.AnyArray]
     frame_names: tuple[str, ...] | None = None
     has_image_size: bool = True
+    first_image_id: int | None = None
 
     @classmethod
     def from_arrays(
