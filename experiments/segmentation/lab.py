@@ -23,7 +23,7 @@ from trust_jax.segmentation.state import State
 
 Report = dict[str, Any]
 
-VERSION = 1
+VERSION = 2
 RATE_TRIALS = (1, 10, 100)
 """Multiples of its preset's learning rate that every method that learns gets to try."""
 

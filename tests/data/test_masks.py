@@ -3,7 +3,7 @@ import PIL.Image
 import pytest
 
 from tests.segmentation.helpers import labels, picture, save, write_folders
-from trust_jax.data.masks import LabelScheme, list_dataset, list_samples, read_mask
+from trust_jax.data.masks import LabelScheme, fit_scheme, list_dataset, list_samples, read_mask
 from trust_jax.errors import InputError
 
 SCHEME = LabelScheme(5)
@@ -70,7 +70,7 @@ def test_only_pictures_that_are_skipped_are_mentioned(tmp_path, caplog):
         (tmp_path / name).touch()
     assert len(list_samples(tmp_path)) == 1
     assert caplog.messages == [
-        f"Skipping 1 picture(s) of an unread format, like {tmp_path / 'b.HEIC'}."
+        f"Skipping 1 image(s) of an unread format, like {tmp_path / 'b.HEIC'}."
     ]
 
 
@@ -125,3 +125,28 @@ def test_void_follows_the_model(tmp_path, scheme, expected):
 def test_labels_that_do_not_fit_are_refused(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read_mask(save(content, tmp_path / "a.png"), SCHEME, (30, 54))
+
+
+def read_set(tmp_path, classes, *rows, dtype=np.uint8):
+    files = [save(np.array([row], dtype), tmp_path / f"{n}.png") for n, row in enumerate(rows)]
+    scheme = fit_scheme(LabelScheme(classes), files)
+    return [read_mask(file, scheme, (1, 2))[0].tolist() for file in files]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, bool])
+def test_white_is_the_foreground_of_black_and_white_masks(tmp_path, dtype):
+    white = True if dtype is bool else np.iinfo(dtype).max
+    found = read_set(tmp_path, 2, [0, 0], [0, white], [white, white], dtype=dtype)
+    assert found == [[0, 0], [0, 1], [1, 1]]
+
+
+def test_white_stays_void_beside_class_ids(tmp_path):
+    assert read_set(tmp_path, 2, [0, 255], [1, 255]) == [[0, 255], [1, 255]]
+    assert read_set(tmp_path, 3, [0, 255], [1, 2]) == [[0, 255], [1, 2]]
+
+
+def test_white_that_could_be_either_is_refused(tmp_path):
+    with pytest.raises(InputError, match="void or the foreground"):
+        read_set(tmp_path, 2, [0, 255], [0, 1])
+    with pytest.raises(InputError, match="the model has 3 classes"):
+        read_set(tmp_path, 3, [0, 255])

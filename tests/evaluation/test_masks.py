@@ -29,6 +29,12 @@ def test_metrics_agree_with_a_worked_example():
     assert report["frames"] == 2
 
 
+def test_the_mean_is_over_the_labelled_classes_whatever_is_predicted():
+    tally = Tally()
+    tally.add(np.array([[0, 2, 1]]), np.ones((1, 3)), np.uint8([[0, 0, 1]]))
+    assert tally.report(["a", "b", "unlabelled"])["miou"] == pytest.approx(100 * (1 / 2 + 1) / 2)
+
+
 @pytest.fixture
 def tent(model):
     return make_segmentation_adapter("tent", learning_rate=0.2).init(load_segmenter(model))

@@ -8,6 +8,7 @@ import PIL.Image
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 
 from experiments.segmentation.reference import Inference, write_random_segformer
 from tests.models.helpers import from_hub, rewrite_tensors
@@ -18,6 +19,8 @@ from trust_jax.models.segformer.operations import attend
 from trust_jax.models.segformer.parameters import checkpoint_tensors
 from trust_jax.models.segformer.resampling import best_classes, resize_pixels
 from trust_jax.models.segmenter import DEFAULT_MODEL, PROMPTS_FILE, save_segmenter
+from trust_jax.segmentation.state import adapted_segmenter
+from trust_jax.segmentation.steps import detailed_step
 
 
 def assert_matches_transformers(folder, image, scratch):
@@ -143,9 +146,58 @@ def edited(model, tmp_path, file, **options):
     return folder
 
 
-def test_a_size_saved_as_one_number_is_a_square(model, tmp_path):
-    folder = edited(model, tmp_path, "preprocessor_config.json", size=48)
-    assert load_segmenter(folder).spec.shape == (48, 48)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_fine_tuned_checkpoint_in_half_precision_shards_matches(model, tmp_path, dtype):
+    names = {index + 1: name for index, name in enumerate("abcde")}
+    tuned = transformers.AutoModelForSemanticSegmentation.from_pretrained(
+        model, id2label=names, label2id={name: str(n) for n, name in names.items()}, dtype=dtype
+    )
+    tuned.save_pretrained(tmp_path, max_shard_size="10KB")
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
+    processor = transformers.AutoImageProcessor.from_pretrained(model, do_reduce_labels=True)
+    processor.save_pretrained(tmp_path)
+    segmenter, reference = load_segmenter(tmp_path), Inference(tmp_path)
+    assert (segmenter.spec.class_names, segmenter.spec.zero_is_void) == (tuple("abcde"), True)
+    reference.model.float()
+    adapter = make_segmentation_adapter("source")
+    _, mask = adapter.step(adapter.init(segmenter), picture(0))
+    np.testing.assert_array_equal(mask, reference(picture(0)))
+
+
+def test_one_sigmoid_output_is_two_classes_and_is_saved_as_one(tmp_path):
+    folder = write_random_segformer(tmp_path / "model", "two-stage", (40, 24), classes=1)
+
+    def assert_matches(folder, state):
+        reference = Inference(folder)
+        logits = reference.step(reference.pixels(picture(0)))
+        expected = torch.nn.functional.interpolate(logits, (30, 54), mode="bilinear").sigmoid()
+        state, (mask, confidence, _) = detailed_step(state, picture(0))
+        np.testing.assert_allclose(
+            np.where(mask, confidence, 1 - confidence), expected[0, 0], atol=1e-5
+        )
+        return state, confidence
+
+    adapter = make_segmentation_adapter("tent_bn_fixed", learning_rate=0.1)
+    state, before = assert_matches(folder, adapter.init(load_segmenter(folder)))
+    save_segmenter(adapted_segmenter(state), tmp_path / "adapted")
+    again = load_segmenter(tmp_path / "adapted")
+    assert again.spec.class_names == ("background", "LABEL_0")
+    assert assert_matches(tmp_path / "adapted", adapter.init(again))[1].mean() > before.mean()
+
+
+def test_a_model_that_is_never_resized_needs_a_size(model, tmp_path):
+    folder = edited(model, tmp_path, "preprocessor_config.json", do_resize=False)
+    with pytest.raises(InputError, match="--size"):
+        load_segmenter(folder)
+    assert load_segmenter(folder, size=(64, 32)).spec.shape == (32, 64)
+
+
+@pytest.mark.parametrize(
+    ("size", "shape"), [(48, (48, 48)), ({"shortest_edge": 48}, (48, 48)), ([24, 40], (24, 40))]
+)
+def test_each_way_of_saving_the_size_is_read(model, tmp_path, size, shape):
+    folder = edited(model, tmp_path, "preprocessor_config.json", size=size)
+    assert load_segmenter(folder).spec.shape == shape
     assert load_segmenter(folder, size=(64, 32)).spec.shape == (32, 64)
 
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,8 +39,9 @@ DATASETS = {
 }
 """Where each keeps its images and labels, and the split that the benchmark uses."""
 
+_WHITES = (2**8 - 1, 2**16 - 1)
 _LABEL_SUFFIXES = frozenset({".png", ".bmp", ".pgm", ".tif", ".tiff"})  # Lossless ones.
-_UNREAD_PICTURES = frozenset({".dng", ".exr", ".gif", ".heic", ".heif", ".jp2", ".jxl"})
+_UNREAD_IMAGES = frozenset({".dng", ".exr", ".gif", ".heic", ".heif", ".jp2", ".jxl"})
 _BENCHMARK_NAMES = {
     re.compile(r"(.+)_leftImg8bit(_foggy_beta_.+|_rain_alpha_.+)?"): "_gtFine_labelIds",
     re.compile(r"(.+)_rgb_anon"): "_gt_labelIds",
@@ -52,15 +54,17 @@ class LabelScheme(NamedTuple):
     Attributes:
         void_id: Marks unlabelled pixels, as 255 always does.
         zero_is_void: Whether classes count from 1.
+        black_and_white: Whether black is class 0 and white is class 1, with no void.
     """
 
     num_classes: int
     void_id: int = VOID
     zero_is_void: bool = False
+    black_and_white: bool = False
 
 
 class Sample(NamedTuple):
-    """A picture's unique name, its file, and its label file if it has one."""
+    """An image's unique name, its file, and its label file if it has one."""
 
     name: str
     image: Path
@@ -72,9 +76,9 @@ class Sample(NamedTuple):
 
 
 def list_samples(images: Path, labels: Path | None = None) -> list[Sample]:
-    """Lists a picture, a folder of them, or a Cityscapes or ACDC split with its subfolders.
+    """Lists an image, a folder of them, or a Cityscapes or ACDC split with its subfolders.
 
-    A picture's labels have its stem, or the name that its data set gives them.
+    An image's labels have its stem, or the name that its data set gives them.
     """
     if not images.exists():
         raise InputError(f"{images} does not exist.")
@@ -84,7 +88,7 @@ def list_samples(images: Path, labels: Path | None = None) -> list[Sample]:
         files = [f for f in files if f.suffix.lower() not in _LABEL_SUFFIXES or _benchmark_stem(f)]
         if not files:
             raise InputError(
-                f"In {labels}, pictures cannot be told from labels. Give each kind its own folder."
+                f"In {labels}, images cannot be told from labels. Give each kind its own folder."
             )
     paths = [file.relative_to(root) for file in files]
     folders = {path.parent for path in paths}
@@ -98,7 +102,7 @@ def list_samples(images: Path, labels: Path | None = None) -> list[Sample]:
         samples.append(Sample(name, root / path, label_file))
     for name, count in Counter(sample.name for sample in samples).items():
         if count > 1:
-            raise InputError(f"Two pictures in {root} would both be named {name}. Rename one.")
+            raise InputError(f"Two images in {root} would both be named {name}. Rename one.")
     if labels and not any(sample.labels for sample in samples):
         expected = labels / paths[0].with_name(f"{_benchmark_stem(paths[0]) or paths[0].stem}.png")
         raise InputError(f"No image has labels in {labels}: expected files such as {expected}.")
@@ -121,18 +125,47 @@ def label_files(labels: Path, subfolder: Path = Path()) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for file in list_files(folder, _LABEL_SUFFIXES) if folder.is_dir() else []:
         if files.setdefault(file.stem, file) != file:
-            raise InputError(f"{files[file.stem]} and {file} label the same picture. Remove one.")
+            raise InputError(f"{files[file.stem]} and {file} label the same image. Remove one.")
     return files
 
 
+def fit_scheme(scheme: LabelScheme, files: Iterable[Path]) -> LabelScheme:
+    """Returns the scheme for a whole set of label files, which may be black-and-white masks.
+
+    One file of 0 and 255 could show background and void. If no file holds any other id, white can
+    only be the foreground.
+    """
+    with_white = with_ids = None
+    for file in files:
+        values = _read_ids(file)[0]
+        is_white = np.isin(values, _WHITES)
+        has_white, has_ids = is_white.any(), values[~is_white].any()
+        if has_ids and (has_white or scheme.num_classes > 2):
+            return scheme
+        with_white, with_ids = file if has_white else with_white, file if has_ids else with_ids
+    if with_white and with_ids:
+        raise InputError(
+            f"{with_ids} holds class ids, but {with_white} only black and white, so white could "
+            "be void or the foreground. Save every mask with the same ids."
+        )
+    if with_white and scheme.num_classes > 2:
+        raise InputError(
+            f"{with_white} and the other labels are black and white, but the model has "
+            f"{scheme.num_classes} classes. Save them with the model's class ids."
+        )
+    return scheme._replace(black_and_white=bool(with_white))
+
+
 def read_mask(path: Path, scheme: LabelScheme, shape: tuple[int, ...]) -> Mask:
-    """Reads the labels of a picture of `shape`: grey levels or palette indices, not colours."""
+    """Reads the labels of an image of `shape`: grey levels or palette indices, not colours."""
     values, greys = _read_ids(path)
     if values.shape != shape:
         raise InputError(
-            f"{path} is {values.shape[1]}x{values.shape[0]}, but its picture is "
+            f"{path} is {values.shape[1]}x{values.shape[0]}, but its image is "
             f"{shape[1]}x{shape[0]}."
         )
+    if scheme.black_and_white:
+        return (values > 0).astype(np.uint8)
     unknown = -1
     classes = np.full(2**16, unknown, np.int16)
     if path.stem.endswith(tuple(_BENCHMARK_NAMES.values())):
@@ -166,9 +199,9 @@ def read_mask(path: Path, scheme: LabelScheme, shape: tuple[int, ...]) -> Mask:
 def _read_ids(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns the ids; and, if a palette of greys shows them as other numbers, those too."""
     try:
-        with PIL.Image.open(path) as picture:
-            check_frame_size(path, *picture.size)
-            upright = PIL.ImageOps.exif_transpose(picture)
+        with PIL.Image.open(path) as image:
+            check_frame_size(path, *image.size)
+            upright = PIL.ImageOps.exif_transpose(image)
     except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
         raise InputError(f"{path} cannot be read as an image: {error}") from error
     values = np.asarray(upright)
@@ -197,16 +230,16 @@ def _image_files(folder: Path) -> list[Path]:
             f"{folder} holds no images. Give the folder that does, or a Cityscapes or ACDC split "
             "such as leftImg8bit/val."
         )
-    others = [f for f in folder.glob("[!.]*") if f.suffix.lower() in _UNREAD_PICTURES]
+    others = [f for f in folder.glob("[!.]*") if f.suffix.lower() in _UNREAD_IMAGES]
     if others:
         logger.warning(
-            "Skipping %d picture(s) of an unread format, like %s.", len(others), min(others)
+            "Skipping %d image(s) of an unread format, like %s.", len(others), min(others)
         )
     return files
 
 
 def _benchmark_stem(image: Path) -> str:
-    """Returns the stem of the label file, if the picture is named as in Cityscapes or ACDC."""
+    """Returns the stem of the label file, if the image is named as in Cityscapes or ACDC."""
     for pattern, suffix in _BENCHMARK_NAMES.items():
         if match := pattern.fullmatch(image.stem):
             return match[1] + suffix

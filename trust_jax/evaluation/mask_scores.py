@@ -30,7 +30,7 @@ class Tally:
     frames: int = 0
 
     def add(self, mask: ArrayLike, confidence: ArrayLike, labels: Mask) -> None:
-        """Counts one picture, or a stack of them."""
+        """Counts one image, or a stack of them."""
         labelled = labels != VOID
         true, predicted = labels[labelled], np.asarray(mask)[labelled]
         pairs = np.bincount(true.astype(np.int32) * VOID + predicted, minlength=VOID**2)
@@ -43,13 +43,15 @@ class Tally:
     def report(self, class_names: Sequence[str]) -> dict[str, Any]:
         """Returns metrics.json, in percent. NaN means undefined.
 
-        A class that is neither labelled nor predicted has no IoU, and is left out of the mean.
+        Only a class that is labelled somewhere has an IoU, so that every method's mean is over
+        the same classes. Predicting another class still costs the true class its pixels.
         """
         confusion = self.confusion[: len(class_names), : len(class_names)]
         right, true, predicted = np.diag(confusion), confusion.sum(1), confusion.sum(0)
         iou, precision, recall = (
             _percent(right, total) for total in (true + predicted - right, predicted, true)
         )
+        iou[true == 0] = np.nan
         pixels, correct, confidence = self.bins
         return {
             "miou": float(np.nanmean(iou)) if true.any() else np.nan,

@@ -108,9 +108,10 @@ class SegmenterFiles:
         size: tuple[int, int] | None = None,
         revision: str | None = None,
     ) -> None:
-        self.revision = revision or (_DEFAULT_REVISION if model == DEFAULT_MODEL else None)
-        self._checkpoint = Checkpoint(model, self.revision)
+        pinned = _DEFAULT_REVISION if model == DEFAULT_MODEL else None
+        self._checkpoint = Checkpoint(model, revision or pinned)
         self.spec = _read_spec(self._checkpoint, size)
+        self.revision = self._checkpoint.revision
 
     def load(self) -> Segmenter:
         with self._checkpoint.weights(np.float32) as weights:
@@ -126,7 +127,7 @@ class SegmenterFiles:
         return self._build(FreshWeights.seeded(0))
 
     def _build(self, weights: Weights) -> Segmenter:
-        network = Segformer(weights, self.spec.config, len(self.spec.class_names))
+        network = Segformer(weights, self.spec.config, len(_id2label(self._checkpoint.config)))
         layout, values = Layout.split(network)
         return Segmenter(dataclasses.replace(self.spec, layout=layout), jax.device_put(values), {})
 
@@ -147,7 +148,6 @@ def save_segmenter(segmenter: Segmenter, folder: Path) -> None:
 
 def _read_spec(checkpoint: Checkpoint, size: tuple[int, int] | None) -> SegmenterSpec:
     config = SegformerConfig.read(checkpoint.config)
-    names = _class_names(checkpoint.config)
     if not any(checkpoint.folder.glob("*processor_config.json")):  # As a Trainer leaves it.
         raise InputError(
             f"{checkpoint.folder} has no preprocessor_config.json. Save the image processor that "
@@ -164,10 +164,11 @@ def _read_spec(checkpoint: Checkpoint, size: tuple[int, int] | None) -> Segmente
     if type(void_id) is not int:
         raise checkpoint.config.error(f"semantic_loss_ignore_index={void_id!r} is not an integer.")
     saved_config = {key: v for key, v in checkpoint.config.values.items() if key != "torch_dtype"}
+    zero_is_void = images.get("do_reduce_labels", images.get("reduce_labels", False))
     return SegmenterSpec(
-        class_names=names,
+        class_names=_class_names(checkpoint.config, zero_is_void),
         void_id=void_id,
-        zero_is_void=images.get("do_reduce_labels", images.get("reduce_labels", False)),
+        zero_is_void=zero_is_void,
         shape=(height, width),
         config=config,
         preprocessor=preprocessor,
@@ -178,20 +179,39 @@ def _read_spec(checkpoint: Checkpoint, size: tuple[int, int] | None) -> Segmente
     )
 
 
-def _class_names(config: Config) -> tuple[str, ...]:
-    names = config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"})
-    ids = [str(index) for index in range(len(names))]
-    if not 2 <= len(names) <= MAX_CLASSES or names.keys() != set(ids):
-        raise config.error(f"id2label must number 2 to {MAX_CLASSES} classes from 0, with no gap.")
-    return tuple(str(names[index]) for index in ids)
+def _id2label(config: Config) -> dict[str, str]:
+    """Has one entry for each output of the network."""
+    count = min(config.get("num_labels", 2), MAX_CLASSES + 1)
+    return config.get("id2label", {str(index): f"LABEL_{index}" for index in range(count)})
+
+
+def _class_names(config: Config, zero_is_void: bool) -> tuple[str, ...]:
+    names = _id2label(config)
+    # The names may keep the ids of the label files, which count from 1 in these two cases.
+    first = int("0" not in names and (zero_is_void or len(names) == 1))
+    ids = [str(first + index) for index in range(len(names))]
+    if not 1 <= len(names) <= MAX_CLASSES or names.keys() != set(ids):
+        raise config.error(f"id2label must number 1 to {MAX_CLASSES} classes from 0, with no gap.")
+    named = tuple(str(names[index]) for index in ids)
+    if len(named) == 1:  # One sigmoid output tells its class from everything else.
+        return ("other" if named[0] == "background" else "background", *named)
+    return named
 
 
 def _own_size(images: Config) -> tuple[int, int]:
-    if isinstance(images.values.get("size"), dict):
-        size = images.section("size")
-        return size.get("width", 512), size.get("height", 512)
-    side = images.get("size", 512)  # As NVIDIA saved it: a square, where a detector's is one side.
-    return side, side
+    """Returns the width and height. One side means a square, as in transformers' fine-tuning."""
+    if not images.get("do_resize", True):
+        raise images.error("the model has no size of its own. Give the images' size as --size.")
+    if isinstance(images.values.get("size"), list):
+        return images.get("size", (512, 512))[::-1]
+    if not isinstance(images.values.get("size"), dict):
+        return (images.get("size", 512),) * 2
+    size = images.section("size")
+    if "shortest_edge" in size:
+        return (size.get("shortest_edge", 512),) * 2
+    if "width" not in size or "height" not in size:
+        raise size.error("expected a height and a width. Give the size to run at as --size.")
+    return size.get("width", 512), size.get("height", 512)
 
 
 def _checked_size(size: tuple[int, int], least: int) -> tuple[int, int]:

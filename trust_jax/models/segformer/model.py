@@ -49,7 +49,7 @@ class _Pointwise(nnx.Module):
 
 
 class Head(nnx.Module):
-    def __init__(self, weights: Weights, config: SegformerConfig, num_classes: int) -> None:
+    def __init__(self, weights: Weights, config: SegformerConfig, num_outputs: int) -> None:
         width = config.decoder_hidden_size
         self.linear_c = nnx.List(
             Linear(weights / "linear_c" / stage / "proj", inputs, width)
@@ -58,7 +58,7 @@ class Head(nnx.Module):
         joined = len(self.linear_c) * width
         self.linear_fuse = _Pointwise(weights / "linear_fuse", joined, width, bias=False)
         self.batch_norm = _BatchNorm(weights / "batch_norm", width)
-        self.classifier = _Pointwise(weights / "classifier", width, num_classes, bias=True)
+        self.classifier = _Pointwise(weights / "classifier", width, num_outputs, bias=True)
 
     def fuse(self, stages: list[FeatureMap]) -> FeatureMap:
         """Projects, upsamples, concatenates and mixes the stages.
@@ -90,15 +90,17 @@ class Head(nnx.Module):
     def classify(self, activations: Features) -> Logits:
         assert self.classifier.bias is not None
         logits = project(activations, self.classifier.kernel[0, 0]) + self.classifier.bias[...]
+        if logits.shape[-1] == 1:  # A sigmoid output z is the softmax of (0, z).
+            logits = jnp.concatenate([jnp.zeros_like(logits), logits], -1)
         return jnp.moveaxis(logits, -1, -3)
 
 
 class Segformer(nnx.Module):
     """The network in evaluation mode: there is no dropout and no stochastic depth."""
 
-    def __init__(self, weights: Weights, config: SegformerConfig, num_classes: int) -> None:
+    def __init__(self, weights: Weights, config: SegformerConfig, num_outputs: int) -> None:
         self.encoder = Encoder(weights / "segformer.encoder", config)
-        self.head = Head(weights / "decode_head", config, num_classes)
+        self.head = Head(weights / "decode_head", config, num_outputs)
 
     def features(self, image: FeatureMap, hook: Hook, context: Any = None) -> FeatureMap:
         """Returns the input of the BatchNorm, for a normalised image."""
