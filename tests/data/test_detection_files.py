@@ -30,6 +30,7 @@ def test_det_txt_keeps_empty_frames_and_counts_from_0(tmp_path, caplog):
     np.testing.assert_allclose(frames.scores, [[0.9, 0], [0, 0], [0.5, 0.75]])
     assert frames.boxes[2, 0].tolist() == [10, 20, 40, 60]
     assert (recording.spec.class_names, recording.spec.feature_dim) == (("pedestrian",), 0)
+    assert not recording.has_image_size
     assert "no frame rate" in caplog.text
 
 
@@ -39,6 +40,7 @@ def test_seqinfo_describes_the_video_unless_overridden(tmp_path):
     path = write(tmp_path / "det/det.txt", DET)
     recording = read_detection_file(path)
     assert (len(recording), recording.fps, *recording.image_sizes[0]) == (5, 14, 640, 480)
+    assert recording.has_image_size
     recording = read_detection_file(path, classes=["person"], fps=7, image_size=(9, 8))
     assert (*recording.spec.class_names, recording.fps, *recording.image_sizes[0]) == (
         "person",
@@ -68,12 +70,14 @@ def test_coco_results_on_their_own(tmp_path, ids, classes, expected):
     assert [recording.spec.class_names[label] for label in labels] == list(expected)
 
 
-@pytest.mark.parametrize(("first", "expected"), [(0, [0, 0.5, 0.5]), (1, [0.5, 0.5])])
-def test_an_empty_first_frame_cannot_shift_coco_results(tmp_path, first, expected):
-    path = write(tmp_path / "r.json", results((1, 1), (2, 1)))
-    with pytest.raises(InputError, match="--first_frame"):
-        read_detection_file(path)
-    assert frames_of(read_detection_file(path, first_frame=first)).scores[:, 0].tolist() == expected
+@pytest.mark.parametrize(
+    ("lowest", "given", "taken"), [(0, None, 0), (1, None, 1), (1, 0, 0), (7, 5, 5)]
+)
+def test_coco_results_keep_the_id_that_was_taken_for_frame_0(tmp_path, lowest, given, taken):
+    path = write(tmp_path / "r.json", results((lowest, 1)))
+    recording = read_detection_file(path, first_frame=given)
+    assert recording.first_image_id == taken
+    assert frames_of(recording).scores[:, 0].tolist() == [0] * (lowest - taken) + [0.5]
 
 
 def test_a_det_txt_that_counts_from_0_must_say_so(tmp_path):
@@ -97,6 +101,7 @@ def test_seqinfo_as_typed_by_hand_bounds_the_frames(tmp_path):
 
 def test_coco_results_take_frames_and_names_from_their_labels(tmp_path):
     images = [{"id": 90 - n, "frame_id": n, "width": 64, "height": 48} for n in range(3)]
+    images[1]["file_name"] = "clip\\b.jpg"
     document = {"info": {"fps": 5}, "images": images, "categories": [{"id": 3, "name": "car"}]}
     labels = write(tmp_path / "labels.json", document)
     recording = read_detection_file(
@@ -104,6 +109,7 @@ def test_coco_results_take_frames_and_names_from_their_labels(tmp_path):
     )
     assert (recording.spec.class_names, recording.fps) == (("car", "8"), 5)
     assert frames_of(recording).scores.sum(axis=1).tolist() == [0, 1, 0]
+    assert (recording.frame_names, recording.first_image_id) == (("", "b.jpg", ""), None)
     with pytest.raises(InputError, match="image_id 4 is not defined"):
         read_detection_file(write(tmp_path / "r.json", results((4, 3))), labels=labels)
 

@@ -1,11 +1,12 @@
 """Other detectors' output files as recordings: MOTChallenge det.txt and COCO results."""
 
 import configparser
+import dataclasses
 import logging
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,8 @@ class _Contents(NamedTuple):
     num_frames: int = 0
     image_size: tuple[float, float] | None = None
     fps: float | None = None
+    first_image_id: int | None = None
+    file_names: Mapping[int, str] = {}
 
 
 def read_detection_file(
@@ -52,8 +55,8 @@ def read_detection_file(
         fps: By default from seqinfo.ini or `labels`, else 30.
         labels: The COCO file whose image and category ids the results use. Without it, image
             ids are frame numbers.
-        first_frame: The number that the file gives the video's first frame. It is 1 in a det.txt.
-            COCO results need it or `labels`, unless one of their image ids is 0.
+        first_frame: The number that the file, or `labels`, gives the video's first frame. By
+            default it is 1 in a det.txt and 0 in `labels`. For image ids it is 1 unless one is 0.
     """
     path = Path(path)
     content = text.read_text(path)
@@ -67,7 +70,7 @@ def read_detection_file(
             contents = (
                 _read_numbered_results(results, path, classes, first_frame)
                 if labels is None
-                else _read_labelled_results(results, path, Path(labels))
+                else _read_labelled_results(results, path, Path(labels), first_frame or 0)
             )
     known = contents._replace(image_size=image_size or contents.image_size, fps=fps or contents.fps)
     return _pad(known, path)
@@ -133,8 +136,8 @@ def _read_numbered_results(
 ) -> _Contents:
     """Reads results whose image ids are frame numbers.
 
-    Results list only what was found, so a lowest id of 1 does not show that the ids count from 1:
-    frame 0, or class 0, may have had no detection.
+    Results list only what was found, so a lowest id of 1 does not prove that ids count from 1. The
+    recording keeps the id that was taken for frame 0, to be checked when it meets labels.
     """
     ids = sorted({_whole_id(entry, "category_id") for entry in results})
     if ids and classes and len(classes) != len(ids):
@@ -148,17 +151,13 @@ def _read_numbered_results(
         ids = list(fitting[0])
     label_of = {category: label for label, category in enumerate(ids)}
     numbers = [_whole_id(entry, "image_id") for entry in results]
+    if first is None:
+        first = 0 if 0 in numbers else 1
     rows = [
-        _result_row(entry, _frame_index(n, first or 0, path), label_of[int(entry["category_id"])])
+        _result_row(entry, _frame_index(n, first, path), label_of[int(entry["category_id"])])
         for entry, n in zip(results, numbers, strict=True)
     ]
-    if first is None and (lowest := min(numbers, default=0)) > 0:
-        raise InputError(
-            f"{path} starts at image_id {lowest}, which does not show whether frames count from 0 "
-            "or 1. Pass the first frame's id, as in --first_frame=1, or the COCO file that lists "
-            "the images as --coco_labels."
-        )
-    return _Contents(rows, classes or [str(category) for category in ids])
+    return _Contents(rows, classes or [str(category) for category in ids], first_image_id=first)
 
 
 def _whole_id(entry: Any, key: str) -> int:
@@ -167,7 +166,7 @@ def _whole_id(entry: Any, key: str) -> int:
     return int(float(entry[key]))
 
 
-def _read_labelled_results(results: list[Any], path: Path, labels: Path) -> _Contents:
+def _read_labelled_results(results: list[Any], path: Path, labels: Path, first: int) -> _Contents:
     document = text.parse_json(text.read_text(labels), labels)
     with text.expecting("COCO JSON", labels):
         names, places = coco.category_names(document, labels), coco.image_places(document, labels)
@@ -181,7 +180,11 @@ def _read_labelled_results(results: list[Any], path: Path, labels: Path) -> _Con
     videos = {video for video, _ in found or places.values()}
     if len(videos) != 1:
         raise InputError(f"{path} covers {len(videos)} videos. Split it into one file for each.")
-    frames = {image_id: frame for image_id, (video, frame) in places.items() if video in videos}
+    frames = {
+        image_id: _frame_index(frame, first, labels)
+        for image_id, (video, frame) in places.items()
+        if video in videos
+    }
     image = images[next(iter(frames))]
     return _Contents(
         [_result_row(e, frames[e["image_id"]], label_of[e["category_id"]]) for e in results],
@@ -189,6 +192,11 @@ def _read_labelled_results(results: list[Any], path: Path, labels: Path) -> _Con
         max(frames.values()) + 1,
         (float(image["width"]), float(image["height"])) if "width" in image else None,
         (document.get("info") or {}).get("fps"),
+        file_names={
+            frame: PureWindowsPath(images[image_id]["file_name"]).name  # Splits at either slash.
+            for image_id, frame in frames.items()
+            if images[image_id].get("file_name")
+        },
     )
 
 
@@ -224,13 +232,20 @@ def _pad(contents: _Contents, path: Path) -> Recording:
 
     if contents.fps is None:
         _logger.warning("%s gives no frame rate; assuming %g a second.", path, DEFAULT_FPS)
-    return Recording.from_arrays(
+    recording = Recording.from_arrays(
         boxes=boxes,
         scores=scores,
         class_probs=class_probs,
         class_names=np.array(contents.class_names),
         image_size=np.array(contents.image_size or np.ceil(table[:, 5:].max(axis=0, initial=1))),
         fps=np.array(contents.fps or DEFAULT_FPS),
+    )
+    names = contents.file_names
+    return dataclasses.replace(
+        recording,
+        frame_names=tuple(names.get(n, "") for n in range(len(recording))) if names else None,
+        has_image_size=contents.image_size is not None,
+        first_image_id=contents.first_image_id,
     )
 
 
