@@ -1,14 +1,26 @@
 """Settings as pytrees: numbers are leaves, so a sweep is one `vmap`; sizes are static."""
 
 import dataclasses
+import functools
+import logging
 import numbers
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Self, dataclass_transform
 
 import jax
 import numpy as np
 
 from trust_jax.errors import InputError, unknown_name
+
+_RENAMED = {
+    "disagreement_doubt": "disagreement_penalty",
+    "miss_doubt": "miss_penalty",
+    "idle_doubt": "idle_penalty",
+}
+_DELETED = {"appearance_sharpness": 0, "prompt_rate_factor": 1, "min_confidence": 0}
+"""Each with the value at which it did nothing."""
+
+logger = logging.getLogger(__name__)
 
 
 def number(
@@ -47,11 +59,44 @@ class Settings:
         """Builds the settings from those of `values` that belong to this class."""
         return cls(**{name: values[name] for name in cls.fields() if name in values})
 
+    def plain(self) -> dict[str, Any]:
+        """Returns the values as JSON holds them, in float32's shortest spelling, such as 0.7."""
+        return {
+            name: value
+            if self.fields()[name].metadata.get("static")
+            else np.asarray(value, np.float32).astype(str).astype(float).tolist()
+            for name, value in vars(self).items()
+        }
+
+
+@functools.cache
+def union(*groups: type[Settings]) -> type[Settings]:
+    """Returns one class with the settings of all `groups`. A name's first declaration holds."""
+    fields: dict[str, Any] = {}
+    for group in groups:
+        for name, field in group.fields().items():
+            fields.setdefault(
+                name, dataclasses.field(default=field.default, metadata=field.metadata)
+            )
+    return type("Settings", (Settings,), fields | {"__annotations__": dict.fromkeys(fields, Any)})
+
+
+def upgraded_settings(values: Mapping[str, Any], known: Container[str]) -> dict[str, Any]:
+    """Returns settings that an earlier release stored, given the names that are `known` today."""
+    upgraded = {}
+    for name, value in values.items():
+        if name in known or name not in _DELETED:
+            upgraded[_RENAMED[name] if _RENAMED.get(name) in known else name] = value
+        elif value != _DELETED[name]:
+            logger.warning("Ignoring %s=%s: that setting no longer exists.", name, value)
+    return upgraded
+
 
 def checked_settings(
     kind: str, fields: Mapping[str, dataclasses.Field], values: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Returns a user's `values`, each `checked`. `kind` is what errors call an unknown one."""
+    values = upgraded_settings(values, fields)
     for name in values:
         if name not in fields:
             raise unknown_name(kind, name, fields)

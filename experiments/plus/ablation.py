@@ -77,14 +77,13 @@ def _behind(method: str) -> Adapter:
 VARIANTS = {
     _WHOLE: make_adapter(_WHOLE),
     "No score history": _hindered(_forget_scores),
-    "No agreement doubt": make_adapter(_WHOLE, disagreement_doubt=0),
+    "No agreement doubt": make_adapter(_WHOLE, disagreement_penalty=0),
     "No coasting": make_adapter(_WHOLE, coast_seconds=0),
     "No class belief": _hindered(_forget_classes),
     "No runner-up boxes": make_adapter(_WHOLE, runner_up_weight=0),
     "No duplicate merging": _replacing(MERGE_DUPLICATES),
     "No filtered boxes": _hindered(_unfilter_boxes),
     "No camera motion": make_adapter(_WHOLE, camera_weight=0),
-    "Matching by appearance too": make_adapter(_WHOLE, appearance_sharpness=4),
     "Enhanced BCA+ in front": _behind("enhanced_bca_plus"),
     "Global STAD in front": _behind("stad_vmf"),
 }

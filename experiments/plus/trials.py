@@ -30,7 +30,7 @@ FITTED: Ranges = {
     "min_affinity": (0.2, 0.36),
     "strength_sharpness": (0.2, 0.8),
     "history_seconds": (0.25, 0.7),
-    "disagreement_doubt": (1.0, 3.0),
+    "disagreement_penalty": (1.0, 3.0),
 }
 """The settings of trust_plus that searches vary."""
 

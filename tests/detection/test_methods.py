@@ -278,6 +278,7 @@ def test_settings_read_back_and_their_search_ranges_are_allowed(name):
     ("name", "settings", "message"),
     [
         ("trsut", {}, "Unknown method 'trsut'. Nearest: 'trust'"),
+        ("TRUST", {}, "Nearest: 'trust',"),
         (None, {}, "Unknown method None"),
         ("trust", {"min_io": 0.5}, "Nearest: 'min_iou'"),
         ("trust", {"nms_iou": 7}, "nms_iou must be a number from 0 to 1, not 7"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.detection.synthetic import SPEC, all_finite, frame_of, play, stack, street
 from trust_jax import MODERATE, SATURATING, InputError, make_adapter, smooth
 from trust_jax.detection import smoothing
+from trust_jax.detection.settings import settings_of
 
 BOX = np.array([100, 100, 160, 180])
 CROWD = BOX + [[170 * i, 90 * (i % 3)] * 2 for i in range(6)]
@@ -150,11 +152,11 @@ def test_a_track_born_on_a_duplicate_does_not_take_over_its_object():
     assert follow(frames).track_ids[-2:, :2].tolist() == [[0, 1], [0, -1]]
 
 
-@pytest.mark.parametrize(("sharpness", "ids"), [(0, [0, 1]), (4, [1, 0])])
-def test_telling_features_decide_a_match_only_on_request(sharpness, ids):
-    pair, looks = [BOX, BOX + right(25)], np.eye(2, SPEC.feature_dim) + 0.1
-    frames = [(pair, [0.9, 0.9], None, looks)] * 10 + [(pair, [0.9, 0.9], None, looks[::-1])]
-    assert follow(frames, appearance_sharpness=sharpness).track_ids[-1, :2].tolist() == ids
+def test_settings_of_earlier_releases_still_open(caplog):
+    state = make_adapter(appearance_sharpness=0, miss_doubt=0.9).init(SPEC)
+    assert settings_of(state)["miss_penalty"] == 0.9 and not caplog.text
+    make_adapter(appearance_sharpness=4)
+    assert "Ignoring appearance_sharpness=4" in caplog.text
 
 
 def test_weak_clutter_leaves_slots_for_confident_newcomers():
@@ -163,14 +165,14 @@ def test_weak_clutter_leaves_slots_for_confident_newcomers():
     assert follow(frames, max_tracks=10).track_ids[-1, 20] == 0
 
 
-def test_the_state_grows_as_tracks_times_classes_plus_features():
+def test_the_state_grows_as_tracks_times_classes():
     def size(classes, dim):
         names = tuple(map(str, range(classes)))
         spec = dataclasses.replace(SPEC, class_names=names, feature_dim=dim)
         state = jax.eval_shape(lambda: make_adapter(max_tracks=50).init(spec))
         return sum(leaf.size for leaf in jax.tree.leaves(state))
 
-    assert size(1203, 256) - size(3, 16) == 50 * (1200 + 240)
+    assert size(1203, 256) - size(3, 16) == 50 * 1200
 
 
 def test_a_scan_gives_the_same_answer_with_64_bit_types_on():
@@ -249,6 +251,14 @@ class TestOffline:
         assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, causal)
         for ids in found.track_ids:
             assert len(set(ids[ids >= 0])) == np.sum(ids >= 0)
+
+    def test_takes_a_list_of_steps(self):
+        causal = play(make_adapter(), street(5)[0])[1]
+        steps = jax.device_put(list(smoothing.unstack(causal)))
+        chex.assert_trees_all_equal(smooth(steps), smooth(causal))
+        for unlike in ([], [causal], [1, 2], [steps[0], steps[1]._replace(trace=None)]):
+            with pytest.raises(InputError, match="one video's detections"):
+                smooth(unlike)
 
     def test_takes_empty_videos_and_methods_without_tracks(self):
         assert not smooth(follow([([], [])] * 3)).valid.any()

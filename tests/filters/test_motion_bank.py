@@ -27,7 +27,7 @@ def test_one_bank_calms_a_still_box_and_keeps_up_with_a_swerving_one():
 
     def step(bank, frame):
         bank = bank.predict(INTERVAL).update(frame[0], ones, ones, frame[1], INTERVAL)
-        return bank, (bank.position, bank.motion.position)
+        return bank, (bank.position, bank.models.position)
 
     born = np.tile(np.arange(FRAMES)[:, None] == 0, 2)
     _, (path, each) = jax.lax.scan(step, motion_bank.MotionBank.start(2), (measured, born))

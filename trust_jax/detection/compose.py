@@ -13,7 +13,7 @@ from trust_jax.detection.frames import Clock, mask_malformed
 from trust_jax.detection.health import Health
 from trust_jax.detection.scene import Scene, SceneSettings
 from trust_jax.errors import InputError
-from trust_jax.settings import Settings
+from trust_jax.settings import Settings, union
 from trust_jax.types import Detections, DetectorSpec, FrameOutputs
 
 MAX_STATE_BYTES = 2**32
@@ -24,7 +24,7 @@ class Layer(NamedTuple):
     """One part of a method.
 
     Attributes:
-        name: The key of its state in `MethodState.layers`.
+        name: The key of its state in `MethodState.layers` and in saved files.
         settings: The groups of settings that `init` and `step` take as their last arguments.
         init: (spec, *settings) -> state.
         step: (state, scene, *settings) -> (state, scene).
@@ -41,7 +41,7 @@ class Layer(NamedTuple):
 class MethodState(NamedTuple):
     """Everything that a method remembers of a video."""
 
-    settings: dict[str, Any]  # Each group of settings, by the name of its class.
+    settings: Settings
     layers: dict[str, Any]
     clock: Clock
     health: Health
@@ -49,15 +49,14 @@ class MethodState(NamedTuple):
     started: Bool[Array, ""]
 
 
-def settings_groups(layers: tuple[Layer, ...]) -> dict[str, type[Settings]]:
-    groups = {group.__name__: group for layer in layers for group in layer.settings}
-    return {SceneSettings.__name__: SceneSettings, **groups}
+def settings_class(layers: tuple[Layer, ...]) -> type[Settings]:
+    groups: list[Any] = [group for layer in layers for group in layer.settings]
+    return union(SceneSettings, *groups)
 
 
 def init(layers: tuple[Layer, ...], spec: DetectorSpec, values: Mapping[str, Any]) -> MethodState:
     """Returns the state before the first frame, with the settings given by `values`."""
-    settings = {name: group.pick(values) for name, group in settings_groups(layers).items()}
-    settings = jax.tree.map(np.float32, settings)
+    settings = jax.tree.map(np.float32, settings_class(layers).pick(values))
     leaves = jax.tree.leaves(_init.eval_shape(layers, spec, settings))
     if (size := sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)) > MAX_STATE_BYTES:
         raise InputError(
@@ -69,7 +68,7 @@ def init(layers: tuple[Layer, ...], spec: DetectorSpec, values: Mapping[str, Any
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _init(layers: tuple[Layer, ...], spec: DetectorSpec, settings: dict[str, Any]) -> MethodState:
+def _init(layers: tuple[Layer, ...], spec: DetectorSpec, settings: Settings) -> MethodState:
     # Where no layer reads the embeddings, an empty leading axis keeps only their shape.
     kept = () if any(layer.needs_features for layer in layers) else (0,)
     state = MethodState(
@@ -94,7 +93,7 @@ def chain(
         frame, malformed = mask_malformed(frame, *state.class_embeddings.shape[-2:])
         embeddings = jnp.where(state.started, state.class_embeddings, frame.class_embeddings)
         scene = Scene.of(
-            state.settings[SceneSettings.__name__],
+            SceneSettings.pick(vars(state.settings)),
             frame._replace(class_embeddings=embeddings),
             state.clock.tick(frame),
             state.health._replace(malformed=state.health.malformed + malformed),
@@ -113,8 +112,8 @@ def chain(
     return step
 
 
-def _own(layer: Layer, settings: Mapping[str, Any]) -> list[Any]:
-    return [settings[group.__name__] for group in layer.settings]
+def _own(layer: Layer, settings: Settings) -> list[Any]:
+    return [group.pick(vars(settings)) for group in layer.settings]
 
 
 def _typed_like(state: MethodState, like: MethodState) -> MethodState:

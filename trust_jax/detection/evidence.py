@@ -35,9 +35,9 @@ _MIN_RUNNER_UP, _MAX_RUNNER_UP = 0.1, 0.24
 class EvidenceSettings(Settings):
     weak_score: float = number()  # A track gets its id once it scores this.
     history_seconds: float = number(0.302, within=(1e-3, 1e3), search=(0.2, 2))
-    disagreement_doubt: float = number(2.458, within=(0, 100), search=(0, 4))
-    miss_doubt: float = number(0.3, within=(0, 100), search=(0, 2))
-    idle_doubt: float = number(3.0, within=(0, 100), search=(0, 8))  # Per second.
+    disagreement_penalty: float = number(2.458, within=(0, 100), search=(0, 4))
+    miss_penalty: float = number(0.3, within=(0, 100), search=(0, 2))
+    idle_penalty: float = number(3.0, within=(0, 100), search=(0, 8))  # Per second.
     coast_seconds: float = number(1.0, within=(0, 1e3))
     class_seconds: float = number(2.0, within=(1e-3, 1e3), search=(0.5, 5))
     runner_up_weight: float = number(1.0)
@@ -137,8 +137,8 @@ def _confidence(
     logit = state.logit.mean + jnp.where(change > 0, _RISE_WEIGHT, _DIP_WEIGHT) * change
     # Half a box of full agreement, so that a newborn track is doubted but not buried.
     agreement = state.agreement.add(1, 0.5, 1).mean
-    doubt = settings.disagreement_doubt * jnp.maximum(FULL_AGREEMENT - agreement, 0)
-    doubt += jnp.where(idle > 0, settings.miss_doubt + settings.idle_doubt * idle, 0)
+    doubt = settings.disagreement_penalty * jnp.maximum(FULL_AGREEMENT - agreement, 0)
+    doubt += jnp.where(idle > 0, settings.miss_penalty + settings.idle_penalty * idle, 0)
     score = jax.nn.sigmoid(logit - logit_spread(state.moments.mean) * doubt)
     return score * fading(idle, settings.coast_seconds)
 
@@ -187,4 +187,4 @@ def _step(
     return state, scene.with_rows(select(seen, alternative, rows))
 
 
-EVIDENCE = Layer("evidence", (EvidenceSettings, SlotSettings), _init, _step)
+EVIDENCE = Layer("plus_rescoring", (EvidenceSettings, SlotSettings), _init, _step)

@@ -10,7 +10,6 @@ from trust_jax.detection import boxes, camera
 from trust_jax.detection.compose import Layer
 from trust_jax.detection.scene import Placement, Scene
 from trust_jax.detection.slots import Slots, SlotSettings
-from trust_jax.filters.arrays import einsum, to_sphere
 from trust_jax.filters.assignment import UNMATCHED, assign, invert, take
 from trust_jax.filters.motion_bank import MotionBank, measurement_noise
 from trust_jax.filters.running import RunningMean
@@ -27,22 +26,18 @@ _LEAVING_SPEED = 0.2  # Box sizes a second.
 _LEAVING_SECONDS = 0.15  # How long a track coasts out through the edge.
 _STRENGTH_SECONDS = 0.5
 _LEAST_MEMORY = 1e-4  # In boxes.
-_APPEARANCE_SECONDS = 0.1
 
 
 class FollowSettings(Settings):
     score_ceiling: float = number(within=(1e-3, 1))
     min_affinity: float = number(0.26, search=(0.1, 0.4))
-    # Off unless tuned: DETR's features do not tell one person or car from the next.
-    appearance_sharpness: float = number(0.0, within=(0, 100), search=(0, 12))
     strength_sharpness: float = number(0.759, within=(0, 100), search=(0, 1.5))
     camera_weight: float = number(1.0)
 
 
 class Following(NamedTuple):
     slots: Slots
-    bank: MotionBank
-    appearance: Float[Array, "tracks dim"]
+    motion: MotionBank
     strength: RunningMean  # Of the scores, as a share of the detector's ceiling.
 
 
@@ -50,21 +45,17 @@ class _Candidates(NamedTuple):
     boxes: Float[Array, "candidates 4"]
     strength: Float[Array, " candidates"]
     confident: Bool[Array, " candidates"]
-    features: Float[Array, "candidates dim"]
 
 
 def _init(spec: DetectorSpec, _: FollowSettings, slots: SlotSettings) -> Following:
     zeros = jnp.zeros(slots.max_tracks)
-    appearance = jnp.zeros((slots.max_tracks, spec.feature_dim))
-    return Following(
-        Slots.start(slots), MotionBank.start(len(zeros)), appearance, RunningMean(zeros, zeros)
-    )
+    return Following(Slots.start(slots), MotionBank.start(len(zeros)), RunningMean(zeros, zeros))
 
 
 def _associate(
     settings: FollowSettings, state: Following, predicted: boxes.Boxes, found: _Candidates
 ) -> Int[Array, " tracks"]:
-    """One matching by overlap, look and strength, in which strong, proven tracks go first."""
+    """One matching by overlap and strength, in which strong, proven tracks go first."""
     # A newborn track has no velocity yet, so it is assumed to have moved towards each box.
     drawn = jnp.where(state.slots.hits < 2, _NEWBORN_PULL, 0)[:, None, None]
     towards = (
@@ -74,10 +65,6 @@ def _associate(
     strength = state.strength.mean[:, None]
     contrast = jnp.log(strength + _FAINT) - jnp.log(found.strength + _FAINT)
     unlike = settings.strength_sharpness * jnp.abs(contrast)
-    if found.features.size:
-        cosine = einsum("td,kd->tk", state.appearance, found.features)
-        # A cosine of exactly 0 comes from a box without features, which is no evidence.
-        unlike += settings.appearance_sharpness * jnp.where(cosine == 0, 0, 1 - cosine)
     affinity = overlap * jnp.exp(-unlike)
     # Otherwise a track that began on a duplicate would take its object's box, and so its id.
     slots = state.slots
@@ -98,7 +85,7 @@ def _may_start(
 
 def _has_left(state: Following, box: boxes.Boxes, image_size: Array) -> Bool[Array, " tracks"]:
     """Whether a track at the picture's edge, moving outwards, has had time to get out."""
-    speed = state.bank.velocity[:2].T / boxes.sizes(box)
+    speed = state.motion.velocity[:2].T / boxes.sizes(box)
     low, high = box[:, :2] < 0.01 * image_size, box[:, 2:] > 0.99 * image_size
     leaving = jnp.any((low & (speed < -_LEAVING_SPEED)) | (high & (speed > _LEAVING_SPEED)), -1)
     mostly_out = boxes.share_inside(box, image_size) < 0.5
@@ -117,7 +104,7 @@ def _find_tracks(
     settings: FollowSettings, state: Following, found: _Candidates, scene: Scene
 ) -> _Association:
     """Matches the predicted tracks to the boxes, allowing for a jolt or a cut."""
-    strength, predicted = state.strength.mean, boxes.from_coordinates(state.bank.position)
+    strength, predicted = state.strength.mean, boxes.from_coordinates(state.motion.position)
     sure = strength * settings.score_ceiling >= scene.settings.confident_score
     expected = scene.frame.observed & state.slots.live & sure & (state.slots.idle == 0)
     votes, anchors = jax.lax.top_k(expected * strength, min(camera.ANCHORS, len(strength)))
@@ -141,7 +128,6 @@ def _learn(
 ) -> Following:
     """Updates each track with its `own` box, which is all zeros if it has none."""
     seen, noise = own.strength > 0, measurement_noise(own.strength, state.strength.mean)
-    new_look = jnp.where(born, 1, seen * -jnp.expm1(-seconds / _APPEARANCE_SECONDS))[:, None]
     # However long a track is missed, its strength must not round to nothing.
     kept = jnp.maximum(
         jnp.exp(-seconds / _STRENGTH_SECONDS),
@@ -149,8 +135,7 @@ def _learn(
     )
     return Following(
         state.slots,
-        state.bank.update(boxes.to_coordinates(own.boxes), noise, own.strength, born, seconds),
-        to_sphere(state.appearance + new_look * (own.features - state.appearance)),
+        state.motion.update(boxes.to_coordinates(own.boxes), noise, own.strength, born, seconds),
         state.strength.add(own.strength, seen, ~born * kept),
     )
 
@@ -163,15 +148,16 @@ def _step(
         scene.of_candidates(scene.detections.boxes),
         jnp.minimum(scores / settings.score_ceiling, 1),
         (scores > 0) & (scores >= scene.settings.confident_score),
-        to_sphere(scene.of_candidates(scene.frame.features)),
     )
     # Once missed, weak tracks are given up sooner.
     patience = jnp.where(state.slots.idle > 0, 0.3 + 0.7 * strength, 1)
     slots = state.slots.without_expired(patience * slot_settings.track_seconds, scene)
-    state = state._replace(slots=slots, bank=state.bank.predict(slots.live * scene.clock.interval))
+    state = state._replace(
+        slots=slots, motion=state.motion.predict(slots.live * scene.clock.interval)
+    )
     predicted, matched, ended, jolt, scene_break = _find_tracks(settings, state, found, scene)
     outlived = scene.clock.interval > slot_settings.track_seconds
-    new_shot = scene_break.suspected | outlived | (slots.next_id == 0)
+    new_shot = scene_break.suspected | outlived | (slots.next_key == 0)
     slots = slots.without(ended)
     slots, scene = slots.admit(scene, matched, _may_start(slots, found, matched))
     assert scene.matches is not None
@@ -179,10 +165,10 @@ def _step(
     own = _Candidates._make(take(field, scene.matches.candidate) for field in found)
     settled = (slots.hits > 3) * strength * own.strength
     jitter = settings.camera_weight * camera.jitter(predicted, own.boxes, settled)
-    state = state._replace(slots=slots, bank=state.bank.shift(jolt + jitter))
+    state = state._replace(slots=slots, motion=state.motion.shift(jolt + jitter))
     state = _learn(state, own, scene.matches.born, scene.clock.observed_interval)
 
-    filtered = boxes.from_coordinates(state.bank.position)
+    filtered = boxes.from_coordinates(state.motion.position)
     overlap = boxes.iou(predicted + jnp.tile(jitter, 2), own.boxes)
     has_left = scene.frame.observed & _has_left(state, filtered, scene.frame.image_size)
     placement = Placement(
@@ -195,4 +181,4 @@ def _step(
     return state, scene._replace(matches=scene.matches._replace(trace=trace), placement=placement)
 
 
-FOLLOWING = Layer("following", (FollowSettings, SlotSettings), _init, _step)
+FOLLOWING = Layer("plus_tracker", (FollowSettings, SlotSettings), _init, _step)

@@ -14,6 +14,9 @@ from trust_jax.filters.arrays import select, to_simplex
 from trust_jax.types import NOMINAL_INTERVAL, DetectorSpec, FrameOutputs, split_time
 
 _MAX_INTERVAL = 3600.0  # Longer than any lifetime, and its cube is still a modest float32.
+_MIN_GAP = 0.5  # Seconds. A longer interval sets the pace only if the one before was as long.
+_MIN_REMAINDER_CHANGE = 1e-4  # Seconds.
+_PACE_MEMORY = 32  # How many rounded intervals the pace averages over.
 _MAX_COORDINATE = 1e6
 
 
@@ -130,18 +133,28 @@ def mask_malformed(
 
 
 class Clock(NamedTuple):
-    """Turns timestamps into intervals, in seconds."""
+    """Turns timestamps into intervals, in seconds.
+
+    Attributes:
+        time, time_remainder: The latest frame's, if it was `timed`.
+        interval: From the frame before the latest to the latest.
+        pace: The stream's ordinary interval, which stands in for one that cannot be measured.
+        skipped: The time spent on unobserved frames just before the latest.
+        observed: Whether the detector saw the latest frame.
+    """
 
     time: Float[Array, ""]
-    timed: Bool[Array, ""]  # Whether `time` is the latest frame's.
-    interval: Float[Array, ""]  # From the frame before the latest.
-    skipped: Float[Array, ""]  # Spent on unobserved frames between the latest and the one before.
+    time_remainder: Float[Array, ""]
+    timed: Bool[Array, ""]
+    interval: Float[Array, ""]
+    pace: Float[Array, ""]
+    skipped: Float[Array, ""]
     observed: Bool[Array, ""]
 
     @classmethod
     def start(cls) -> "Clock":
-        zero = jnp.zeros(())
-        return cls(zero, jnp.array(False), zero + NOMINAL_INTERVAL, zero, jnp.array(True))
+        zero, nominal = jnp.zeros(()), jnp.asarray(NOMINAL_INTERVAL)
+        return cls(zero, zero, jnp.array(False), nominal, nominal, zero, jnp.array(True))
 
     @property
     def observed_interval(self) -> Float[Array, ""]:
@@ -153,15 +166,32 @@ class Clock(NamedTuple):
         return ~self.observed & (self.skipped + self.interval > seconds)
 
     def tick(self, frame: FrameOutputs) -> "Clock":
-        """A time that is missing, runs backwards or is too large for float32 keeps the pace."""
+        """A time that is missing, repeated, backwards or lost in rounding keeps the pace."""
         timed = jnp.isfinite(frame.time)
-        interval = frame.time - self.time
-        resolution = jnp.abs(frame.time) * jnp.finfo(jnp.float32).eps
-        usable = timed & self.timed & (interval > 2 * resolution)
+        time = jnp.where(timed, frame.time, 0)
+        rounding = jnp.abs(time) * jnp.finfo(jnp.float32).eps
+        # After `_replace(time=...)` the remainder belongs to another time. So it counts only if
+        # rounding could have left it, and it makes an interval exact only if it has moved.
+        remainder = 0.0 if frame.time_remainder is None else frame.time_remainder
+        remainder = jnp.where(jnp.abs(remainder) <= rounding, remainder, 0)
+        moved = remainder - self.time_remainder
+        measured = jnp.minimum(time - self.time + moved, _MAX_INTERVAL)
+        error = jnp.where(jnp.abs(moved) > _MIN_REMAINDER_CHANGE, 0, rounding)
+        usable = timed & self.timed & (measured > 2 * error)
+
+        # Rounded intervals are right on average, and each that is not 0 bounds the true one.
+        advanced, stood = time > self.time, (time == self.time) & (self.pace < error)
+        pace = jnp.where(advanced, jnp.minimum(self.pace, measured + error), self.pace)
+        pace += (measured - pace) * pace / jnp.maximum(error, pace) / _PACE_MEMORY
+        pace = jnp.where(timed & self.timed & (advanced | stood), pace, self.pace)
+        is_gap = measured > jnp.maximum(2 * self.interval, _MIN_GAP)
+        pace = jnp.where(usable, jnp.where(is_gap, self.pace, measured), pace)
         return Clock(
-            time=jnp.where(timed, frame.time, 0),
+            time=time,
+            time_remainder=remainder,
             timed=timed,
-            interval=jnp.where(usable, jnp.minimum(interval, _MAX_INTERVAL), self.interval),
+            interval=jnp.where(usable, measured, pace),
+            pace=pace,
             skipped=jnp.where(self.observed, 0, self.skipped + self.interval),
             observed=frame.observed,
         )

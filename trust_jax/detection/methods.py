@@ -124,11 +124,7 @@ def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
         raise unknown_name("method", name, METHODS)
     method = METHODS[name]
     layers = method.layers
-    fields = {
-        key: field
-        for group in compose.settings_groups(layers).values()
-        for key, field in group.fields().items()
-    }
+    fields = compose.settings_class(layers).fields()
     chosen = checked_settings(f"setting of {name}", fields, settings)
     if "max_tracks" in chosen:
         chosen.setdefault("max_candidates", max(chosen["max_tracks"], SceneSettings.max_candidates))

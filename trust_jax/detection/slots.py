@@ -22,10 +22,10 @@ class SlotSettings(Settings):
 
 
 class Slots(NamedTuple):
-    ids: Int[Array, " tracks"]  # UNMATCHED marks a free slot.
+    keys: Int[Array, " tracks"]  # UNMATCHED marks a free slot.
     hits: Int[Array, " tracks"]
     idle: Float[Array, " tracks"]  # Seconds for which the detector has missed the track.
-    next_id: Int[Array, ""]
+    next_key: Int[Array, ""]
 
     @classmethod
     def start(cls, settings: SlotSettings) -> "Slots":
@@ -34,10 +34,10 @@ class Slots(NamedTuple):
 
     @property
     def live(self) -> Bool[Array, " tracks"]:
-        return self.ids != UNMATCHED
+        return self.keys != UNMATCHED
 
     def without(self, ended: Bool[Array, " tracks"]) -> "Slots":
-        return self._replace(ids=jnp.where(ended, UNMATCHED, self.ids))
+        return self._replace(keys=jnp.where(ended, UNMATCHED, self.keys))
 
     def without_expired(self, seconds: Float[ArrayLike, "#tracks"], scene: Scene) -> "Slots":
         overdue = self.idle + scene.clock.interval > seconds * (1 + 1e-3)
@@ -56,14 +56,14 @@ class Slots(NamedTuple):
         candidate = jnp.where(born, births, matched)
         seen = candidate != UNMATCHED
         slots = Slots(
-            ids=jnp.where(born, self.next_id + jnp.cumsum(born) - 1, self.ids),
+            keys=jnp.where(born, self.next_key + jnp.cumsum(born) - 1, self.keys),
             hits=jnp.where(self.live, self.hits, 0) + seen,
             idle=jnp.where(seen | ~self.live, 0, self.idle + scene.clock.observed_interval),
-            next_id=self.next_id + born.sum(),
+            next_key=self.next_key + born.sum(),
         )
         found, queries = scene.detections, take(scene.candidates, candidate, UNMATCHED)
         trace = Trace(
-            keys=slots.ids,
+            keys=slots.keys,
             queries=queries,
             boxes=take(found.boxes, queries),
             scores=take(found.scores, queries),
@@ -79,7 +79,7 @@ class Slots(NamedTuple):
         )
         overflow = newcomers.sum() > born.sum()
         return slots, scene._replace(
-            detections=found._replace(track_ids=put(found.track_ids, queries, slots.ids)),
+            detections=found._replace(track_ids=put(found.track_ids, queries, slots.keys)),
             matches=Matches(candidate, born, slots.hits, slots.idle, trace),
             health=scene.health._replace(tracks_full=scene.health.tracks_full + overflow),
         )

@@ -4,6 +4,7 @@ Frames move through a window, so memory does not grow with the video. This file 
 the host; `hindsight` has the maths.
 """
 
+import contextlib
 import copy
 import operator
 from collections.abc import Iterable, Iterator
@@ -29,15 +30,21 @@ BLOCK = 64
 _MIDDLE = slice(LAG, LAG + BLOCK)
 
 
-def smooth(detections: Detections) -> Detections:
+def smooth(detections: Detections | Iterable[Detections]) -> Detections:
     """Returns a method's detections for a whole video, improved with hindsight.
 
     Args:
-        detections: With a leading time axis, from `run` or from `lax.scan` over a step.
-            Without tracks there is nothing to smooth, and they come back as they are.
+        detections: With a leading time axis, from `run` or from `lax.scan` over a step, or a
+            list of each step's. Without tracks there is nothing to smooth, and they are unchanged.
     """
-    if np.ndim(detections.valid) != 2:
-        raise InputError("smooth takes one video's detections, with a leading time axis.")
+    if not isinstance(detections, Detections):
+        with contextlib.suppress(TypeError, ValueError):  # The check below says what is wrong.
+            detections = stack(detections)
+    if not isinstance(detections, Detections) or np.ndim(detections.valid) != 2:
+        raise InputError(
+            "smooth takes one video's detections from one method: a list with each step's, or "
+            "Detections with a leading time axis."
+        )
     if detections.trace is None or not len(detections.valid):
         return detections
     frames = smooth_frames(unstack(jax.device_get(detections)))

@@ -35,7 +35,7 @@ def _rescore(
     return recent, scene._replace(detections=found._replace(scores=rescored))
 
 
-AUTHORS_RESCORING = Layer("rescoring", (SlotSettings,), _no_scores, _rescore)
+AUTHORS_RESCORING = Layer("paper_rescoring", (SlotSettings,), _no_scores, _rescore)
 
 
 class LastSeen(NamedTuple):
@@ -60,4 +60,4 @@ def _fill_skipped(last: LastSeen, scene: Scene, settings: SlotSettings) -> tuple
     return last, scene.with_rows(rows)
 
 
-FILL_SKIPPED = Layer("last_seen", (SlotSettings,), _nothing_seen, _fill_skipped)
+FILL_SKIPPED = Layer("fill_skipped", (SlotSettings,), _nothing_seen, _fill_skipped)

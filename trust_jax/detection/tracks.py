@@ -114,4 +114,4 @@ def _step(
     return Tracks(slots, motion, appearance), scene
 
 
-TRACKS = Layer("tracks", (TrackSettings, SlotSettings), _init, _step)
+TRACKS = Layer("tracker", (TrackSettings, SlotSettings), _init, _step)

@@ -50,7 +50,7 @@ def blend(values: PerModel, errors: PerModel, stream_error: PerModel) -> Coordin
 
 
 class MotionBank(NamedTuple):
-    motion: kalman.Motion
+    models: kalman.Motion
     errors: PerModel
     stream_error: RunningMean
 
@@ -61,19 +61,19 @@ class MotionBank(NamedTuple):
 
     @property
     def position(self) -> Coordinates:
-        return blend(self.motion.position, self.errors, self.stream_error.mean)
+        return blend(self.models.position, self.errors, self.stream_error.mean)
 
     @property
     def velocity(self) -> Coordinates:
-        return blend(self.motion.velocity, self.errors, self.stream_error.mean)
+        return blend(self.models.velocity, self.errors, self.stream_error.mean)
 
     def predict(self, seconds: Float[Array, "#tracks"]) -> "MotionBank":
-        return self._replace(motion=kalman.predict(self.motion, seconds, 0, VELOCITY_NOISE))
+        return self._replace(models=kalman.predict(self.models, seconds, 0, VELOCITY_NOISE))
 
     def shift(self, offset: Float[Array, " 2"]) -> "MotionBank":
         """Moves every centre, as the camera did."""
-        moved = self.motion.position + jnp.pad(offset, (0, 2))[:, None]
-        return self._replace(motion=self.motion._replace(position=moved))
+        moved = self.models.position + jnp.pad(offset, (0, 2))[:, None]
+        return self._replace(models=self.models._replace(position=moved))
 
     def update(
         self,
@@ -94,10 +94,10 @@ class MotionBank(NamedTuple):
         """
         kept = jnp.exp(-jnp.asarray(seconds) / ERROR_SECONDS)
         weight = jnp.where(born, 0, weight)
-        errors = weight * prediction_errors(self.motion.position, measured)
+        errors = weight * prediction_errors(self.models.position, measured)
         started = kalman.start(jnp.broadcast_to(measured, errors.shape), 1, START_VELOCITY_VARIANCE)
-        updated = kalman.update(self.motion, measured, noise)
-        motion = kalman.where(born, started, kalman.where(weight > 0, updated, self.motion))
+        updated = kalman.update(self.models, measured, noise)
+        motion = kalman.where(born, started, kalman.where(weight > 0, updated, self.models))
         pooled_weight = jnp.sum(weight**2)
         pooled = jnp.sum(weight * errors, axis=-1, keepdims=True) / (pooled_weight + TINY)
         return MotionBank(

@@ -1,10 +1,15 @@
-"""Saves a method's state and loads it back, without pickles."""
+"""Saves a state, which may be any pytree, and loads it back, without pickles.
 
-import itertools
+An array's key is its path of field names and layer names, as in `state/layers/cache/counts`.
+Settings are JSON, by name. No key holds the name of a class or the kind of a container.
+"""
+
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +18,12 @@ import numpy as np
 from trust_jax.data import npz
 from trust_jax.data.storage import check_version
 from trust_jax.errors import InputError
-from trust_jax.pipeline.state_migration import from_version_1, structure_in_version_1
+from trust_jax.pipeline.state_migration import migrate
+from trust_jax.settings import Settings, upgraded_settings
 
 State = TypeVar("State")
 
-VERSION = 2
-_VERSION_KEY, _STATIC_KEY = "state_version", "static_values"
+VERSION = 3
 
 
 def save_state(path: str | os.PathLike, state: Any) -> None:
@@ -27,59 +32,88 @@ def save_state(path: str | os.PathLike, state: Any) -> None:
 
 
 def load_state(path: str | os.PathLike, like: State) -> State:
-    """Reads what `save_state` wrote, numeric settings included.
+    """Reads what `save_state` wrote, in this release or an earlier one, numeric settings included.
 
     Args:
         path: The file.
         like: A state of the same method, sizes and choices, such as `adapter.init(spec)`.
+
+    Raises:
+        InputError: If the file is not a saved state, or does not fit `like`.
     """
     return state_from(npz.open_npz(Path(path)), like, Path(path))
 
 
 def state_arrays(state: Any) -> dict[str, np.ndarray]:
-    """Returns the arrays of a saved state, by name."""
-    static = np.array(_static_values(jax.tree.structure(state)), str)
-    return {_VERSION_KEY: np.array(VERSION), _STATIC_KEY: static, **_named_leaves(state)}
+    """Returns the arrays of a saved state, by key."""
+    parts = {_key(place): part for place, part in _flatten(state)[0]}
+    settings = {key: part.plain() for key, part in parts.items() if isinstance(part, Settings)}
+    arrays = {key: np.asarray(jnp.asarray(parts[key])) for key in parts if key not in settings}
+    return {
+        "state_version": np.array(VERSION),
+        "settings": np.array(json.dumps(settings)),
+        **arrays,
+    }
 
 
 def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -> State:
     """Undoes `state_arrays`, given the arrays that are stored in `path`."""
-    stored: dict[str, npz.AnyArray] = dict(arrays)
-    if _VERSION_KEY not in stored:
+    stored: dict[str, Any] = dict(arrays)
+    if "state_version" not in stored:
         raise InputError(f"{path} is not a saved state.")
-    version = npz.whole(stored.pop(_VERSION_KEY)).tolist()
+    version = stored.pop("state_version").read().tolist()
     check_version(path, version, VERSION)
-    static = npz.whole(stored.pop(_STATIC_KEY)).tolist() if _STATIC_KEY in stored else []
-    expected, structure = _named_leaves(like), jax.tree.structure(like)
-    if version == 1:
-        stored, structure = from_version_1(stored, expected), structure_in_version_1(like)
-    for name in sorted(stored.keys() | expected.keys()):
-        found, wanted = _describe(stored.get(name)), _describe(expected.get(name))
-        if found != wanted:
+    parts, structure = _flatten(like)
+    expected = {_key(place): part for place, part in parts}
+    try:
+        if version < VERSION:
+            old = {f"state{jax.tree_util.keystr(place)}": part for place, part in parts}
+            keys = dict(zip(old, expected, strict=True))
+            stored = {keys.get(k, k): v for k, v in migrate(stored, version, old).items()}
+        else:
+            stored |= json.loads(stored.pop("settings").read().item())
+    except (LookupError, TypeError, json.JSONDecodeError) as error:
+        raise InputError(f"{path} is damaged: its settings cannot be read.") from error
+
+    _check_same(path, stored, expected)
+    return jax.tree.unflatten(structure, [_load(path, stored[k], expected[k]) for k in expected])
+
+
+def _load(path: Path, stored: Any, like: Any) -> Any:
+    if not isinstance(like, Settings):
+        return jnp.asarray(npz.whole(stored))
+    values = upgraded_settings(stored, like.fields())
+    static = [name for name, field in like.fields().items() if field.metadata.get("static")]
+    for name in values.keys() & like.fields().keys() - set(static):
+        values[name] = jnp.asarray(values[name], jnp.float32)
+    _check_same(path, values, vars(like), static)
+    return like.pick(values)
+
+
+def _check_same(
+    path: Path, stored: Mapping[str, Any], expected: Mapping[str, Any], static: Container[str] = ()
+) -> None:
+    def describe(parts: Mapping[str, Any], key: str) -> str:
+        if key not in parts or key in static or isinstance(parts[key], str):
+            return str(parts.get(key, "absent"))
+        if isinstance(parts[key], dict | Settings):
+            return "a group of settings"
+        array = parts[key] if isinstance(parts[key], npz.StoredArray) else jnp.asarray(parts[key])
+        return f"{array.dtype}{list(array.shape)}"
+
+    for key in sorted(stored.keys() | expected.keys()):
+        if (found := describe(stored, key)) != (wanted := describe(expected, key)):
             raise InputError(
                 f"{path} was saved for another method, detector or capacity: "
-                f"{name} is {found} there and {wanted} here."
+                f"{key} is {found} there and {wanted} here."
             )
-    for found, wanted in itertools.zip_longest(static, _static_values(structure)):
-        if found != wanted:
-            raise InputError(f"{path} was saved with a setting of {found}, which here is {wanted}.")
-    leaves = [jnp.asarray(npz.whole(stored[name])) for name in expected]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def _named_leaves(state: Any) -> dict[str, np.ndarray]:
-    return {
-        f"state{jax.tree_util.keystr(path)}": np.asarray(jnp.asarray(leaf))
-        for path, leaf in jax.tree.leaves_with_path(state)
-    }
+def _flatten(state: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """Returns the arrays and the groups of settings, each with its place, and the structure."""
+    return jax.tree.flatten_with_path(state, is_leaf=lambda node: isinstance(node, Settings))
 
 
-def _static_values(structure: Any) -> list[str]:
-    """Returns the settings that live in a pytree's structure rather than in its leaves."""
-    _, own = structure.node_data() or (None, None)
-    plain = [str(value) for value in jax.tree.leaves(own) if isinstance(value, str | int | float)]
-    return plain + [value for child in structure.children() for value in _static_values(child)]
-
-
-def _describe(array: npz.AnyArray | None) -> str:
-    return "absent" if array is None else f"{array.dtype}{list(array.shape)}"
+def _key(place: tuple[Any, ...]) -> str:
+    names = (quote(jax.tree_util.keystr((step,), simple=True), safe="") for step in place)
+    return "/".join(["state", *names])

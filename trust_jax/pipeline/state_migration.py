@@ -1,15 +1,43 @@
-"""Brings the arrays of a saved state of version 1 up to date."""
+"""Brings saved states of versions 1 and 2 up to date.
 
+Those versions named each array, numeric settings too, by its path in Python's notation, and listed
+the static settings without their names. The tables here describe those files, so they never change.
+"""
+
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from trust_jax.data import npz
+from trust_jax.settings import Settings
 
-_FIXED_DARK_RANGE = np.float32(0.05)
+_RENAMED = {
+    "['following'].bank.motion": "['following'].bank.models",
+    "['following'].bank": "['following'].motion",
+    "['following']": "['plus_tracker']",
+    "['evidence']": "['plus_rescoring']",
+    "['tracks']": "['tracker']",
+    "['rescoring']": "['paper_rescoring']",
+    "['last_seen']": "['fill_skipped']",
+    ".slots.ids": ".slots.keys",
+    ".slots.next_id": ".slots.next_key",
+}
+_DETECTION_STATIC = {
+    "CacheSettings": "cache_size",
+    "FusionSettings": "fusion",
+    "GaussianSettings": "smoothing_lag",
+    "SampleSettings": "max_samples",
+    "SceneSettings": "scoring max_candidates",
+    "SlotSettings": "max_tracks",
+    "VmfSettings": "window em_iterations",
+}
+_SEGMENTATION_STATIC = (
+    "exposure normalisation trained prompt objective regions memory restoration teacher views "
+    "averaged gate"
+)
 _ADAM_LEAF = re.compile(
     r"(?P<part>(?P<learned>.*)\.optimiser\[(?P<index>[01])\](?:\[1\])?)"
     r"\.inner_states\['(?:small|large)'\]\.inner_state"
@@ -17,39 +45,82 @@ _ADAM_LEAF = re.compile(
 )
 
 
-def from_version_1(
-    stored: Mapping[str, npz.AnyArray], expected: Mapping[str, np.ndarray]
-) -> dict[str, npz.AnyArray]:
-    """Returns `stored` with the names and shapes of `expected`, if it is the same method's."""
-    migrated = _with_split_moments(stored, expected)
-    for name, leaf in expected.items():
-        # The exposure stage's hand-over to darkness had a fixed width.
-        if name.endswith(".settings.dark_range"):
-            migrated.setdefault(name, np.asarray(_FIXED_DARK_RANGE))
-        # Every method kept the class embeddings, whether it read them or not.
-        if (
-            name.endswith(".class_embeddings")
-            and name in stored
-            and leaf.shape[1:] == stored[name].shape
-        ):
-            migrated[name] = leaf
+def migrate(stored: Mapping[str, Any], version: int, expected: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns an old file's arrays, and its settings as a dictionary for each group.
+
+    Args:
+        stored: The file's arrays.
+        version: 1 or 2.
+        expected: The arrays and `Settings` of a state of the same method, by their paths.
+    """
+    parts = dict(stored)
+    static = iter(parts.pop("static_values").read().tolist())
+    if version == 1:
+        parts = _with_split_moments(parts, expected)
+    for place in (place for place, part in expected.items() if isinstance(part, Settings)):
+        names = [name for name in parts if name.startswith((f"{place}.", f"{place}["))]
+        values = {name.rpartition(".")[2]: parts.pop(name).read().tolist() for name in names}
+        if "nms_iou" in values:
+            values |= _detection_static(static)
+            parts = _with_detection_layout(parts, place.removesuffix(".settings"), expected)
+        elif "teacher_decay" in values:
+            choices = itertools.dropwhile(lambda value: value not in ("off", "on"), static)
+            values |= _named(_SEGMENTATION_STATIC, choices)
+        elif "fog_level" in values and version == 1:
+            values["dark_range"] = np.full(np.shape(values["fog_level"]), 0.05)  # It was fixed.
+        parts[place] = values
+    return parts
+
+
+def _detection_static(static: Iterator[str]) -> dict[str, Any]:
+    """The list has the names of a method's groups of settings, and then each group's values."""
+    groups = []
+    for value in static:
+        if value.endswith("Settings"):
+            groups.append(value)
+        elif groups:
+            static = itertools.chain([value], static)
+            break
+    return _named(" ".join(_DETECTION_STATIC.get(group, "") for group in groups), static)
+
+
+def _named(names: str, values: Iterator[str]) -> dict[str, Any]:
+    pairs = zip(names.split(), values, strict=False)
+    return {name: int(value) if value.isdigit() else value for name, value in pairs}
+
+
+def _with_detection_layout(
+    parts: Mapping[str, Any], method: str, expected: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Updates the arrays of the detection method whose state has the path `method`."""
+    migrated = {}
+    for name, array in parts.items():
+        if name.startswith(f"{method}.layers"):
+            own = name.removeprefix(method)
+            for old, new in _RENAMED.items():
+                own = own.replace(old, new)
+            name = method + own
+        migrated[name] = array
+    migrated.pop(f"{method}.layers['plus_tracker'].appearance", None)
+
+    # Version 1 kept the class embeddings in every method, whether it read them or not.
+    name = f"{method}.class_embeddings"
+    if not expected[name].size and expected[name].shape[1:] == migrated[name].shape:
+        migrated[name] = expected[name]
+
+    # The clock had only a float32 time. Once that is coarse, the next interval cannot be measured.
+    clock = f"{method}.clock"
+    time = migrated[f"{clock}.time"].read()
+    migrated[f"{clock}.timed"] = migrated[f"{clock}.timed"].read() & (np.spacing(abs(time)) < 0.01)
+    migrated[f"{clock}.time_remainder"] = np.zeros_like(time)
+    migrated[f"{clock}.pace"] = np.minimum(migrated[f"{clock}.interval"].read(), np.float32(0.5))
     return migrated
-
-
-def structure_in_version_1(state: Any) -> Any:
-    """Returns the structure of `state` without the optimiser's division into small and large."""
-
-    def is_divided(node: Any) -> bool:
-        return hasattr(node, "inner_states")  # By name, so that a replay need not import optax.
-
-    pruned = jax.tree.map(lambda x: None if is_divided(x) else x, state, is_leaf=is_divided)
-    return jax.tree.structure(pruned)
 
 
 def _with_split_moments(
     stored: Mapping[str, npz.AnyArray], expected: Mapping[str, np.ndarray]
 ) -> dict[str, npz.AnyArray]:
-    """Segmentation's Adam kept each moment of all tensors in one vector, the large ones too."""
+    """In version 1, Adam kept each moment of all tensors in one vector, the large ones too."""
     migrated = dict(stored)
     for name in expected:
         if not (leaf := _ADAM_LEAF.fullmatch(name)) or leaf["tensor"]:
