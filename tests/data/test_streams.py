@@ -1,10 +1,10 @@
 import itertools
+import os
 import subprocess
 import sys
 import threading
 import traceback
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
@@ -12,7 +12,7 @@ import pytest
 
 from tests.pipeline.fakes import piped, served, squares, write_video
 from trust_jax import InputError, read_video
-from trust_jax.data import decoding, streams
+from trust_jax.data import streams
 from trust_jax.data.streams import Stream, keeping_up, parse_input
 
 
@@ -102,68 +102,37 @@ def times_for_a_slow_reader(pipe, **options):
     return [time for time, _ in frames]
 
 
-@pytest.mark.parametrize("name", ["v.ts", "v.h264", "v.flv"])
-def test_a_file_sent_down_a_pipe_loses_no_frame(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(streams, "sleep", lambda seconds: None)
-    monkeypatch.setattr(decoding, "monotonic", lambda: 0)
+@pytest.mark.parametrize("name", ["v.ts", "v.h264", "v.flv", "v.mkv"])
+def test_a_slow_pipe_loses_no_frame(tmp_path, name):
     video = write_video(tmp_path / name, squares(40))
-    with piped(video) as pipe:
-        assert times_for_a_slow_reader(pipe) == pytest.approx([t for t, _ in read_video(video)])
+    os.mkfifo(pipe := tmp_path / "pipe")
+
+    def trickle():
+        with pipe.open("wb", buffering=0) as file:
+            for part in np.array_split(np.fromfile(video, np.uint8), 10):
+                file.write(part)
+                threading.Event().wait(0.005)
+
+    threading.Thread(target=trickle).start()
+    assert times_for_a_slow_reader(pipe) == pytest.approx([t for t, _ in read_video(video)])
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "every_frame", "kept"),
-    [
-        ("v.mkv", None, False, 40),
-        ("v.mp4", {"movflags": "faststart"}, False, 40),
-        ("v.ts", None, True, 40),
-        ("v.ts", None, False, 2),
-    ],
-)
-def test_a_pipe_in_real_time_is_live_unless_it_declares_a_length(
-    tmp_path, monkeypatch, name, options, every_frame, kept
-):
+@pytest.mark.parametrize(("every_frame", "kept"), [(False, 2), (True, 40)])
+def test_a_pipe_is_live_when_told_so(tmp_path, monkeypatch, every_frame, kept):
     monkeypatch.setattr(streams, "sleep", lambda seconds: None)
-    monkeypatch.setattr(decoding, "monotonic", itertools.count(step=0.1).__next__)
-    with piped(write_video(tmp_path / name, squares(40), options=options)) as pipe:
-        times = times_for_a_slow_reader(pipe, every_frame=every_frame)
+    with piped(write_video(tmp_path / "v.mkv", squares(40))) as pipe:
+        times = times_for_a_slow_reader(pipe, live=True, every_frame=every_frame)
     assert len(times) == kept and (times[0], times[-1]) == pytest.approx((0, 3.9))
-
-
-@pytest.mark.parametrize(
-    ("arrival", "packet_bytes", "is_file"),
-    [
-        (lambda time: 0, 1000, True),
-        (lambda time: 0, 6_000_000, True),  # Uncompressed.
-        (lambda time: time / 2, 1000, True),  # Transcoded on the way.
-        (lambda time: time, 1000, False),
-        (lambda time: max(time - 30, 0), 1000, False),  # With a backlog.
-        (lambda time: max(time - 10, time / 2), 1000, False),  # With one that is slow to clear.
-    ],
-)
-def test_only_a_file_stays_ahead_of_the_clock(monkeypatch, arrival, packet_bytes, is_file):
-    sent = []
-
-    def packets():
-        for index in range(5000):
-            sent.append(SimpleNamespace(size=packet_bytes, dts=index, time_base=0.1))
-            yield sent[-1]
-
-    monkeypatch.setattr(decoding, "monotonic", lambda: arrival(len(sent) / 10))
-    found, again = decoding.outruns_a_camera(packets(), is_timed=True)
-    assert found == is_file and len(sent) < min(1300, 3e8 / packet_bytes)
-    assert list(again) == sent and len(sent) == 5000
 
 
 def test_live_pictures_are_timed_by_their_arrival(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "sleep", lambda seconds: None)
-    monkeypatch.setattr(decoding, "monotonic", itertools.count(step=1 / 60).__next__)
     monkeypatch.setattr(streams, "monotonic", lambda: 7)
     with (tmp_path / "pictures").open("wb") as file:
         for _ in range(100):
             PIL.Image.new("RGB", (8, 8)).save(file, "PNG")
     with piped(tmp_path / "pictures") as pipe:
-        assert times_for_a_slow_reader(pipe) == [0, 0]
+        assert times_for_a_slow_reader(pipe, live=True) == [0, 0]
 
 
 def test_standard_input_may_be_a_file_with_its_index_at_the_end(tmp_path):

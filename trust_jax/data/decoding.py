@@ -1,147 +1,178 @@
-"""From a container's packets to upright, timed pictures, through any damage."""
+"""From packets to upright, timed images, through any damage."""
 
 import itertools
 import logging
-import math
 from collections import deque
 from collections.abc import Iterator
-from time import monotonic
+from fractions import Fraction
 
 import av
 import numpy as np
-from av.container import InputContainer
+from av.video.reformatter import Colorspace, VideoReformatter
 
-from trust_jax.data.images import check_frame_size
+from trust_jax.data.connection import LENGTH_TOLERANCE, Connection, Outage, read_packets
+from trust_jax.data.images import ToneMap, check_frame_size
+from trust_jax.data.streams import Stream
+from trust_jax.errors import CutShort, InputError
 from trust_jax.types import Image
 
-LENGTH_TOLERANCE = 0.5
-"""Seconds by which a whole video may differ from its declared length."""
-
-# A source is no camera if it keeps up this speed until it is this far ahead of the clock.
-_FILE_SPEED, _FILE_LEAD_SECONDS = 1.25, 60.0
-_SPEED_CHECK_SECONDS = 1.0
-_FAST_CAMERA_FPS = 120  # What a source without timestamps may be running at.
-_MAX_READ_AHEAD_BYTES = 2**28
-
-Packets = Iterator[av.Packet | None]
-"""A final None stands for a part that could not be read."""
+_CLOCK_PERIOD = 2**32  # In ticks. The 33 bits of an MPEG clock wrap at a multiple of it.
+# Colour matrices, as H.273 numbers them.
+_UNTAGGED, _BT2020_CONSTANT_LUMINANCE = (2, 3), 10
 
 logger = logging.getLogger(__name__)
 
 
-def demux(container: InputContainer, stream: av.VideoStream) -> Packets:
-    """Yields the stream's packets that hold data."""
-    try:
-        yield from (packet for packet in container.demux(stream) if packet.size)
-    except av.FFmpegError:
-        yield None
+def decode(connection: Connection) -> Iterator[av.VideoFrame | Outage]:
+    """Yields the frames that can be decoded, and logs those that cannot.
 
-
-def outruns_a_camera(packets: Packets, is_timed: bool) -> tuple[bool, Packets]:
-    """Tells a file that is sent down a pipe from a live source, by reading ahead.
-
-    A camera's backlog comes quickly too, but then it slows to real time.
-
-    Returns:
-        Whether `packets` came too fast to be live, and all of them again.
+    Raises:
+        CutShort: After the last frame, if there should have been more.
     """
-    held: deque[av.Packet | None] = deque()
-    started = checked = monotonic()
-    is_file, size, footage, footage_checked, stamp = True, 0, 0.0, 0.0, None
-    for packet in packets:
-        held.append(packet)
-        if packet is None:
-            break
-        now, size, earlier = monotonic(), size + packet.size, stamp
-        stamp = packet.dts if is_timed else None
-        if earlier is None or stamp is None or not packet.time_base:
-            footage += 1 / _FAST_CAMERA_FPS
-        else:  # Clipped, because a clock may jump.
-            footage += min(max(float((stamp - earlier) * packet.time_base), 0), 1)
-        if footage > now - started + _FILE_LEAD_SECONDS or size > _MAX_READ_AHEAD_BYTES:
-            break
-        if now - checked >= _SPEED_CHECK_SECONDS:
-            if footage - footage_checked < _FILE_SPEED * (now - checked):
-                is_file = False
-                break
-            checked, footage_checked = now, footage
-    return is_file, itertools.chain((held.popleft() for _ in range(len(held))), packets)
-
-
-def decode(
-    stream: av.VideoStream, packets: Packets, name: str, duration: float, fps: float
-) -> Iterator[av.VideoFrame]:
-    """Yields the frames that can be decoded, and reports those that cannot."""
-    count, first_damage, damaged, start, end = 0, None, False, math.inf, -math.inf
-    with stream.container as container:
-        for frames in _decode_packets(stream, packets):
-            damaged = frames is None
-            if damaged and first_damage is None:
-                first_damage = count
-            for frame in frames or ():
-                frame.time_base = stream.time_base
-                if container.format.name == "avi":  # It stores decoding times only.
-                    frame.pts = frame.dts
-                if frame.pts is None or not frame.time_base:
-                    end += 1 / fps
-                else:
-                    shown_for = max(float(frame.duration * frame.time_base), 1 / fps)
-                    start, end = min(start, frame.time), max(end, frame.time + shown_for)
-                count += 1
-                yield frame
-    if count and (damaged or 0 < end - start < duration - LENGTH_TOLERANCE):
-        message = "%s is truncated or damaged: it stopped after %d frames, at %.2f s."
-        logger.warning(message, name, count, max(end - start, 0))
-    elif count and first_damage is not None:
+    decoder, count, fault = _Decoder(connection), 0, None
+    first_damage, failures = None, 0
+    try:
+        for packet in read_packets(connection):
+            if isinstance(packet, Outage):
+                frames = decoder.flush(is_cut=True)
+                yield from frames
+                yield packet
+                decoder = _Decoder(packet.connection)
+            else:
+                try:
+                    frames, failures = decoder.decode(packet), 0
+                except av.FFmpegError:
+                    frames, failures = [], failures + 1
+                    first_damage = count if first_damage is None else first_damage
+                yield from frames
+            count += len(frames)
+    except CutShort as cause:
+        fault = str(cause)
+    if failures > max(LENGTH_TOLERANCE * connection.fps, 1):  # A download's unfilled space.
+        fault = fault or "it is truncated or damaged"
+    frames = decoder.flush(is_cut=bool(fault))
+    yield from frames
+    count += len(frames)
+    if fault and not count and "mp4" in connection.format and isinstance(connection.source, Stream):
+        raise InputError(
+            f"{connection.name} gave no frame. An MP4 with its index at the end cannot be read "
+            "from a pipe, or from a server without range requests. Save it to a file first."
+        )
+    if count and fault:
+        advice = "Get a whole copy." if connection.is_file else "Check its source."
+        raise CutShort(f"{connection.name} stopped after {count} frames: {fault}. {advice}")
+    if count and first_damage is not None:
         message = "%s is damaged from frame %d; frames that cannot be decoded are left out."
-        logger.warning(message, name, first_damage)
+        logger.warning(message, connection.name, first_damage)
 
 
-def timed(frames: Iterator[av.VideoFrame], fps: float) -> Iterator[tuple[float, av.VideoFrame]]:
-    """Gives frames times that start at 0 and always rise."""
-    time, offset = -1 / fps, None
+class _Decoder:
+    """Decodes packets into frames whose timestamps are in the order in which they are shown."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._codec = connection, connection.decoder
+        # Those of the frames that the codec holds; None once the stream has reordered its own.
+        self._stamps: deque[int] | None = deque()
+        self._last_sent: int | None = None
+        self._last_shown: float | None = None
+
+    def decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
+        frames = self._codec.decode(packet)
+        if packet is not None and self._stamps is not None:
+            if packet.pts is None or (self._last_sent is not None and packet.pts < self._last_sent):
+                self._stamps = None
+            elif not packet.is_discard:
+                self._stamps.append(packet.pts)
+                if len(self._stamps) > self._codec.reorder_depth + 1:  # A frame was lost.
+                    self._stamps.popleft()
+            self._last_sent = packet.pts
+        for frame in frames:
+            frame.time_base = self._connection.time_base
+            if self._connection.format == "avi":  # It stores decoding times only.
+                frame.pts = frame.dts
+            elif self._stamps and self._codec.reorder_depth:
+                # A bare stream that was copied into a container is stamped in decoding order.
+                frame.pts = self._stamps.popleft()
+        if frames and packet is not None:
+            self._last_shown = frames[-1].time
+        return frames
+
+    def flush(self, is_cut: bool) -> list[av.VideoFrame]:
+        """Returns the frames that the codec holds. After a cut, some lie beyond a gap."""
+        try:
+            frames = self.decode(None)
+        except av.FFmpegError:
+            return []
+        if is_cut:
+            times = [self._last_shown, *(frame.time for frame in frames)]
+            for index, (before, time) in enumerate(itertools.pairwise(times)):
+                if before is None or time is None or time - before > 1.5 / self._connection.fps:
+                    return frames[:index]
+        return frames
+
+
+def timed(
+    frames: Iterator[av.VideoFrame | Outage], fps: float, *, evenly: bool = False
+) -> Iterator[tuple[float, av.VideoFrame]]:
+    """Gives frames times that start at 0, always rise, and run on through an outage."""
+    interval = 1 / Fraction(fps)  # Fractions, so that no error builds up over months.
+    time, stamp, outage = -interval, None, 0.0
     for frame in frames:
-        if frame.pts is not None and offset is not None and frame.time + offset > time:
-            time = frame.time + offset
-        else:  # The first frame, no timestamp, or a clock that jumped back.
-            time += 1 / fps
-            offset = None if frame.pts is None else time - frame.time
-        yield time, frame
+        if isinstance(frame, Outage):
+            stamp, outage = None, outage + frame.seconds * (time >= 0)
+            continue
+        step = max(interval, Fraction(outage))  # Without timestamps, or if the clock was reset.
+        if not evenly and stamp is not None and frame.pts is not None and frame.time_base:
+            ticks = frame.pts - stamp
+            if ticks < -_CLOCK_PERIOD / 2 and ticks % _CLOCK_PERIOD * frame.time_base < 60:
+                ticks %= _CLOCK_PERIOD
+            if ticks > 0:
+                step = ticks * frame.time_base
+        time, stamp, outage = time + step, frame.pts, 0.0
+        yield float(time), frame
 
 
-def pictures(
+def images(
     frames: Iterator[tuple[float, av.VideoFrame]], name: str
 ) -> Iterator[tuple[float, Image]]:
-    """Converts frames to RGB, and turns them upright."""
-    matrix = None
-    reformatter = av.video.reformatter.VideoReformatter()
+    """Converts frames to 8-bit RGB, and turns them upright."""
+    matrix, reformatter, tone_map = None, VideoReformatter(), ToneMap()
     for time, frame in frames:
         check_frame_size(name, frame.width, frame.height)  # It may change along the way.
         if matrix is None:
             side_data = frame.side_data.get("DISPLAYMATRIX")
             matrix = np.frombuffer(bytes(side_data), np.int32) if side_data else np.eye(3).ravel()
-        image = reformatter.reformat(frame, format="rgb24").to_ndarray()
-        yield time, _upright(image, matrix)
-
-
-def _decode_packets(
-    stream: av.VideoStream, packets: Packets
-) -> Iterator[list[av.VideoFrame] | None]:
-    """Yields each packet's frames, or None for a packet that cannot be read."""
-
-    def decoded(packet: av.Packet | None) -> list[av.VideoFrame] | None:
         try:
-            return stream.decode(packet)
+            converted = reformatter.reformat(
+                frame, format=_pixel_format(frame.format), src_colorspace=_colour_matrix(frame)
+            )
         except av.FFmpegError:
-            return None
+            raise InputError(
+                f"{name} has colours that FFmpeg cannot convert to RGB ({frame.format.name}, "
+                f"colour matrix {frame.colorspace}). Export it with BT.709 colours."
+            ) from None
+        yield time, _upright(tone_map(np.atleast_3d(converted.to_ndarray())), matrix)
 
-    frames = None
-    for packet, following in itertools.pairwise(itertools.chain(packets, [None])):
-        is_cut_short = packet is None or (packet.is_corrupt and following is None)
-        frames = None if is_cut_short else decoded(packet)
-        yield frames
-    if frames is not None:  # After a cut, the frames that the decoder holds lie beyond a gap.
-        yield decoded(None)
+
+def _pixel_format(source: av.VideoFormat) -> str:
+    """Keeps the transparency, and a sensor's counts, for the tone map."""
+    bits = source.components[0].bits
+    if source.name.startswith("gray") and 12 <= bits <= 16:
+        return "gray16le"
+    is_deep = source.is_rgb and bits == 16
+    if source.has_palette or any(component.is_alpha for component in source.components):
+        return "rgba64le" if is_deep else "rgba"
+    return "rgb48le" if is_deep else "rgb24"
+
+
+def _colour_matrix(frame: av.VideoFrame) -> Colorspace | None:
+    """Returns the matrix to use in place of the frame's own, if any."""
+    if frame.colorspace == _BT2020_CONSTANT_LUMINANCE:  # FFmpeg has only its near relative.
+        return Colorspace.BT2020
+    if frame.colorspace in _UNTAGGED and not frame.format.is_rgb:
+        short, long = sorted((frame.width, frame.height))
+        return Colorspace.ITU709 if long >= 1280 or short >= 720 else Colorspace.ITU601
+    return None
 
 
 def _upright(image: np.ndarray, matrix: np.ndarray) -> Image:

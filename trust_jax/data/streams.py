@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic, sleep
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Frame = TypeVar("Frame")
 
@@ -16,7 +16,6 @@ _DEVICE_FORMATS = ("avfoundation", "dshow", "lavfi", "v4l2")
 _URL = re.compile(r"([a-z][a-z0-9+.-]*://)(.*)", re.IGNORECASE | re.DOTALL)
 # The host, provided that no later "@" shows it to be part of a password.
 _HOST = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]+|\[[\w:.%]+\])(?::\d+)?)(?:[/?#][^@]*)?")
-_TIMEOUT_SECONDS = 30.0
 _MAX_SPEED = 1.05  # A little over real time, so that a backlog or a fast clock is caught up with.
 _MAX_PAUSE_SECONDS = 1.0
 
@@ -30,10 +29,12 @@ class Stream:
     Attributes:
         address: A URL, FORMAT:DEVICE, the path of a device or a pipe, or "-" for standard input.
         every_frame: Makes a live source wait for its reader, so that no frame is dropped.
+        live: Takes it for a camera even if it is a pipe or has a length.
     """
 
     address: str = dataclasses.field(repr=False)
     every_frame: bool = False
+    live: bool = False
 
     def __str__(self) -> str:
         return "standard input" if self.address == "-" else without_secrets(self.address)
@@ -43,29 +44,34 @@ class Stream:
         """Whether another program sends it, which may be passing on a file or a camera."""
         return self.address == "-" or (_exists(self.address) and Path(self.address).is_fifo())
 
-    def av_arguments(self) -> dict[str, Any]:
-        """Returns what `av.open` needs."""
-        kind, _, device = self.address.partition(":")
+    @property
+    def scheme(self) -> str:
+        """A URL's, such as "rtsp"; otherwise empty."""
+        return self.address.partition(":")[0].lower() if _URL.match(self.address) else ""
+
+    def ffmpeg_input(self) -> tuple[str, str | None]:
+        """Returns FFmpeg's name for it, and a device's format."""
+        kind, _, rest = self.address.partition(":")
         if self.address == "-":  # Unlike "pipe:", it can seek in a file, as a phone's MP4 needs.
-            return {"file": "fd:"}
-        if _URL.match(self.address):
-            return {"file": self.address, "timeout": _TIMEOUT_SECONDS}
+            return "fd:", None
+        if self.scheme:
+            return f"{self.scheme}:{rest}", None
         if kind in _DEVICE_FORMATS:
-            return {"file": device, "format": kind}
-        return {"file": str(Path(self.address).absolute())}
+            return rest, kind
+        return str(Path(self.address).absolute()), None
 
 
 Input = Path | Stream
 
 
-def parse_input(source: str | os.PathLike, every_frame: bool = False) -> Input:
+def parse_input(source: str | os.PathLike, every_frame: bool = False, live: bool = False) -> Input:
     """Tells a stream from a file or a folder, which need not exist."""
     text, path = os.fspath(source), Path(source)
     is_device = text.startswith(tuple(f"{kind}:" for kind in _DEVICE_FORMATS))
     is_address = text == "-" or is_device or _URL.match(text)
     if _exists(text):
         is_address = path.is_fifo() or path.is_char_device()
-    return Stream(text, every_frame) if is_address else path
+    return Stream(text, every_frame, live) if is_address else path
 
 
 def _exists(address: str) -> bool:
