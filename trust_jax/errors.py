@@ -1,4 +1,4 @@
-"""The error that bad input raises."""
+"""The errors that a user can meet."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class CutShort(InputError):
     """An input ended before its end: a truncated file, or a stream that did not come back."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal asked the program to stop. Its one argument is the signal's number."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -20,6 +20,7 @@ from tests.pipeline.fakes import (
 )
 from trust_jax import InputError, read_video
 from trust_jax.evaluation.predictions import Predictions
+from trust_jax.pipeline import results
 from trust_jax.pipeline.drawing import colour_of
 
 OUT = Path("out")
@@ -139,6 +140,7 @@ def test_a_settings_file_sets_the_method_and_its_settings(detect, content):
         (["vidéo 1.mp4"], 1, "Give each once"),
         (["--out=junk.mp4/out"], 1, "junk.mp4 is a file"),
         (["--method=trsut"], 1, "Nearest: 'trust'"),
+        (["--method=TRUST"], 1, "Nearest: 'trust'"),
         (["--settings=missing.json"], 1, "missing.json: No such file"),
         (["--settings=junk.mp4"], 1, "not valid JSON"),
         (["--settings=unknown.json"], 1, "'nms_iuo'"),
@@ -194,7 +196,52 @@ def test_results_are_replaced_only_on_request_and_by_a_run_that_works(detect, de
     np.savez("r.npz", **recording_arrays())
     detect("--overwrite", inputs=["r.npz"])
     assert len(read_lines(OUT)) == 5 and (OUT / "notes.txt").exists()
-    assert not (OUT / "annotated.mp4").exists() and not (OUT / "metrics.json").exists()
+    assert not (OUT / "annotated.mp4").exists() and (OUT / "metrics.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize("name", ["annotated.mp4", "run.json", "tracks.csv", "checkpoint.npz"])
+@pytest.mark.parametrize("flags", [(), ("--overwrite",), ("--resume",)])
+def test_a_file_of_the_user_s_is_never_replaced(detect, name, flags):
+    OUT.mkdir()
+    (OUT / name).write_text('{"version": 1}')
+    before = contents(OUT)
+    error = detect(*flags, status=1)
+    assert f"{name} was not written by detect" in error and "--overwrite" not in error
+    assert contents(OUT) == before
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_file_that_the_user_added_to_a_run_is_never_replaced(detect, is_listed):
+    np.savez("r.npz", **recording_arrays())
+    detect(inputs=["r.npz"])
+    if not is_listed:  # As after `cp out/* elsewhere`.
+        (OUT / ".trust-jax-files").unlink()
+    (OUT / "annotated.mp4").write_text("mine")
+    assert "annotated.mp4 was not written" in detect("--overwrite", status=1)
+    detect("--overwrite", inputs=["r.npz"])
+    assert (OUT / "annotated.mp4").read_text() == "mine"
+
+
+def test_a_run_knows_the_size_and_the_file_of_each_frame(cli, detect):
+    Path("frames").mkdir()
+    for name, width in {"a 2.png": 160, "a 10.png": 150}.items():
+        PIL.Image.fromarray(squares(1, width)[0]).save(f"frames/{name}")
+    assert cli("record", "frames", "--out=r.npz", "--model=squares")[0] == 0
+    for source in "frames", "r.npz":
+        detect("--overwrite", inputs=[source])
+        assert results.frame_names(OUT) == ["a 2.png", "a 10.png"]
+        assert results.frame_sizes(OUT).tolist() == [[160, 120], [150, 120]]
+    Path("det.txt").write_text("1,-1,10,20,30,40,0.95\n")
+    detect("--overwrite", inputs=["det.txt"])
+    assert results.frame_names(OUT) is results.frame_sizes(OUT) is None
+
+
+def test_some_of_a_recording_s_classes_are_scored_as_if_only_they_were_asked_for(detect):
+    probs = np.tile([[0.6, 0.3, 0.1], [1, 0, 0], [0.1, 0.1, 0.8]], (2, 1, 1))
+    np.savez("r.npz", **recording_arrays(2, scores=probs.max(-1), class_probs=probs))
+    detect("--method=vanilla", "--threshold=0", "--classes=Blue,grün", inputs=["r.npz"])
+    shown = [(box["label"], box["score"]) for box in read_lines(OUT)[0]["detections"]]
+    assert shown == [("Blue", pytest.approx(0.8)), ("grün", pytest.approx(0.3))]
 
 
 def test_exposure_is_the_default_method_s_and_a_replay_inherits_it(detect, cli):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.pipeline.fakes import contents, read_lines, served, squares, write_video
 from trust_jax import load_recording, read_video
-from trust_jax.pipeline.interruption import until_interrupted
+from trust_jax.pipeline.interruption import between_frames
 
 OUT = Path("out")
 CAMERA = "lavfi:color=red:size=160x120:rate=100"
@@ -50,7 +50,7 @@ def test_ctrl_c_ends_the_wait_for_a_silent_camera_and_a_second_one_raises():
         signal.raise_signal(signal.SIGINT)
         pytest.fail("The wait went on.")
 
-    with until_interrupted(silent()) as frames:
+    with between_frames(silent(), ends=True) as frames:
         assert list(frames) == ["first"]
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)

@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import socket
 import tarfile
 from pathlib import Path
@@ -9,7 +10,15 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tests.pipeline.fakes import SPEC, contents, raising, squares, start_cli, write_video
+from tests.pipeline.fakes import (
+    SPEC,
+    contents,
+    raising,
+    recording_arrays,
+    squares,
+    start_cli,
+    write_video,
+)
 from trust_jax import InputError, load_recording, read_video
 from trust_jax.data.drift import DRIFTS, PROFILES
 from trust_jax.data.recording import Origin
@@ -48,26 +57,93 @@ def test_a_recording_holds_the_detectors_outputs_and_its_origin(record, detector
         assert (file["features"].dtype, file["time"].dtype) == (np.float16, np.float64)
         assert file["image_size"].tolist() == [160, 120]
     recording = load_recording("new/r.npz")
-    assert recording.spec == SPEC and recording.origin == Origin("squares", size=64)
+    assert recording.spec == SPEC and recording.origin == Origin(
+        "squares", size=64, revision="first"
+    )
+    assert recording.complete and recording.source == str(video)
     assert [path.name for path in Path("new").iterdir()] == ["r.npz"]
 
 
 def test_a_recording_is_replaced_only_on_request_and_by_a_whole_one(record, detector, video):
     record(video, "--out=out/r.npz", "--max_frames=2")
-    before = contents(Path("out"))
+    before = Path("out/r.npz").read_bytes()
     assert "exists" in record(video, "--out=out/r.npz", status=1)
     detector.before_frame = raising(KeyboardInterrupt(), at=0.55)
     record(video, "--out=out/r.npz", "--overwrite", status=130)
+    assert Path("out/r.npz").read_bytes() == before
+    detector.before_frame, detector.times = lambda time: None, []
+    record(video, "--out=out/r.npz")
+    assert detector.times[0] == 0.6 and lengths("out") == {"r.npz": 12}
+
+
+@pytest.mark.parametrize("out", ["out", "out/vidéo 1.npz"])
+def test_a_file_that_record_did_not_write_is_never_replaced(record, video, out):
+    Path("out").mkdir()
+    np.savez("out/vidéo 1.npz", **recording_arrays())
+    before = contents(Path("out"))
+    assert "not written by record" in record(video, f"--out={out}", "--overwrite", status=1)
     assert contents(Path("out")) == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
+def test_a_recording_survives_a_signal_and_resumes_within_its_video(
+    record, detector, video, number
+):
+    flags = video, "--out=r.npz", "--noexposure"
+    process = start_cli("record", *flags, KILL_AT="0.85", SIGNAL=str(int(number)))
+    process.communicate()
+    assert process.returncode in (-signal.SIGKILL, 128 + signal.SIGHUP)
+    so_far = load_recording("r.npz")
+    assert not so_far.complete and 5 < len(so_far) < 12
+    record(*flags)
+    assert detector.times[0] == len(so_far) / 10
+    record(video, "--out=whole.npz")
+    with np.load("r.npz") as resumed, np.load("whole.npz") as whole:
+        np.testing.assert_equal(dict(resumed), dict(whole))
+    assert not list(Path().glob("*.partial"))
+
+
+def test_a_trial_is_extended_on_request(record, detector, video):
+    record(video, "--out=r.npz", "--max_frames=5")
+    for _ in range(2):
+        record(video, "--out=r.npz", "--resume")
+        assert detector.times == [index / 10 for index in range(12)]
+    assert len(load_recording("r.npz")) == 12
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_recording_of_another_video_or_model_is_not_taken_for_finished(record, detector, is_old):
+    write_video(Path("day1/cam.mp4"), squares(8))
+    write_video(Path("day2/cam.mp4"), squares(8)[::-1])
+    record("day1/cam.mp4", "--out=out")
+    if is_old:
+        with np.load("out/cam.npz") as file:
+            new = "source", "source_fingerprint", "revision", "complete"
+            arrays = {name: file[name] for name in file if name not in new}
+        np.savez("out/cam.npz", **arrays)
+    assert "another video" in record("day2/cam.mp4", "--out=out", status=1)
+    record(Path("day1/cam.mp4").rename("cam.mp4"), "--out=out")
+    detector.revision = "second"
+    assert is_old or "other weights" in record("cam.mp4", "--out=out", status=1)
+
+
+def test_videos_among_many_photographs_are_recorded_too(record):
+    write_video(Path("phone/a.mp4"), squares(2))
+    write_video(Path("phone/more/b.mp4"), squares(4))
+    for index in range(3):
+        PIL.Image.new("RGB", (8, 4)).save(f"phone/{index}.png")
+    record("phone", "--out=out")
+    assert lengths("out") == {"a.npz": 2, "more.npz": 4, "phone.npz": 3}
 
 
 def test_a_data_set_carries_on_after_an_interruption(record, detector, data_set):
     detector.before_frame = raising(KeyboardInterrupt(), at=0.45)
     record(data_set, "--out=out", status=130)
-    assert lengths("out") == {"v0.npz": 3, "v1.npz": 4, "v2.npz": 5}
-    detector.before_frame = lambda time: None
-    finished = {path: path.stat().st_ino for path in Path("out").glob("*.npz")}
+    assert lengths("out") == {"v0.npz": 3, "v1.npz": 4, "v2.npz": 5, "v3.npz": 5}
+    detector.before_frame, detector.times = lambda time: None, []
+    finished = {path: path.stat().st_ino for path in Path("out").glob("v[012].npz")}
     record(data_set, "--out=out")
+    assert detector.times[:2] == [0.5, 0]
     assert list(lengths("out").values()) == [3, 4, 5, 6, 7]
     assert all(path.stat().st_ino == inode for path, inode in finished.items())  # Not made again.
     for flag, message in {"--size=64": "size=0, not 64", "--max_frames=2": "max_frames=2"}.items():
@@ -152,7 +228,10 @@ def test_two_hosts_of_two_devices_record_what_one_device_does(record, data_set):
         "JAX_NUM_CPU_DEVICES": "2",
         "JAX_COORDINATOR_BIND_ADDRESS": address,
     }
-    hosts = [start_cli("record", *flags, f"--process_id={i}", **environment) for i in range(2)]
+    hosts = [  # They finish further apart than the 30 s that a collective waits.
+        start_cli("record", *flags, f"--process_id={i}", DELAY=str(40 * i), **environment)
+        for i in range(2)
+    ]
     try:
         printed = [host.communicate(timeout=300)[0] for host in hosts]  # Gloo prints there too.
     finally:

@@ -1,10 +1,12 @@
 import json
+import re
 import resource
 import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
 
 from tests.pipeline.fakes import (
@@ -62,10 +64,10 @@ def test_a_replay_resumes_after_a_full_disk(detect, monkeypatch):
     detect(inputs=["r.npz"], out="whole")
     write = ResultsWriter.write
 
-    def write_until_full(self, *arguments):
+    def write_until_full(self, step, **frame):
         if self.num_frames == 140:
             raise OSError(28, "No space left on device")
-        return write(self, *arguments)
+        return write(self, step, **frame)
 
     with monkeypatch.context() as patch:
         patch.setattr(ResultsWriter, "write", write_until_full)
@@ -99,6 +101,54 @@ def test_a_trial_can_be_extended_but_not_with_other_input_or_settings(detect):
     assert_same_results(OUT, "whole")
 
 
+def test_changed_weights_are_refused(detect, detector):
+    detect("--max_frames=2")
+    detector.revision = "second"
+    assert "other weights" in detect("--resume", status=1)
+
+
+def test_a_folder_resumes_once_a_bad_image_is_repaired_or_more_are_added(detect):
+    def save(indices):
+        for index in indices:
+            PIL.Image.fromarray(squares(9)[index]).save(f"frames/{index}.png")
+
+    Path("frames").mkdir()
+    save(range(7))
+    Path("frames/4.png").write_text("broken")
+    assert "4.png cannot be read" in detect(inputs=["frames"], status=1)
+    Path("frames/1.png").replace("kept.png")
+    assert "another input" in detect("--resume", inputs=["frames"], status=1)
+    save([1, 4])
+    detect("--resume", inputs=["frames"])
+    save([7, 8])
+    detect("--resume", inputs=["frames"])
+    detect(inputs=["frames"], out="whole")
+    assert len(read_lines(OUT)) == 9
+    assert_same_results(OUT, "whole")
+
+
+def test_scores_go_when_their_run_changes(cli, detect, video):
+    Path("gt").mkdir()
+    for name in "ab":
+        np.savez(name, **recording_arrays())
+        Path(f"gt/{name}.txt").write_text("".join(f"{i},1,9,9,30,30,1\n" for i in range(1, 6)))
+    inputs = ["a.npz", "b.npz"]
+    detect("--max_frames=3", inputs=inputs)
+    for folder, labels in {OUT: "gt", OUT / "a": "gt/a.txt"}.items():
+        assert cli("evaluate", folder, f"--labels={labels}", "--class_map=red:pedestrian")[0] == 0
+    detect("--max_frames=3", "--resume", inputs=inputs)
+    assert len(list(OUT.rglob("metrics.json"))) == 2
+    detect("--resume", inputs=inputs)
+    assert not list(OUT.rglob("metrics.json"))
+
+
+def test_sigterm_keeps_every_frame_so_far(video):
+    process = start_cli("detect", video, "--out=out", KILL_AT="0.95", SIGNAL="15")
+    process.communicate()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert Predictions.from_folder(OUT).num_frames > 5
+
+
 def test_settings_that_were_given_must_be_given_again(detect):
     Path("s.json").write_text('{"nms_iou": 0.55}')
     detect("--max_frames=2", "--settings=s.json")
@@ -117,7 +167,7 @@ def test_a_video_resumes_after_the_system_refuses_a_write(detect, room):
         error = detect(inputs=inputs, status=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert "too large" in error.splitlines()[-1]
+    assert re.search("Cannot write out.*too large.*--resume", error.splitlines()[-1])
     detect("--resume", inputs=inputs)
     assert_same_results(OUT, "whole")
     assert not list(OUT.glob("*.partial"))

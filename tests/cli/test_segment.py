@@ -2,6 +2,7 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -20,7 +21,7 @@ from tests.segmentation.helpers import (  # noqa: F401
 )
 from trust_jax import read_video
 from trust_jax.models.segmenter import SegmenterFiles
-from trust_jax.pipeline.segment_results import MaskWriter
+from trust_jax.pipeline.segment import MaskWriter
 
 
 @pytest.fixture
@@ -100,6 +101,41 @@ def test_masks_that_segment_did_not_write_are_never_replaced(segment, tmp_path):
     assert own.exists()
 
 
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_overwriting_keeps_what_the_user_added(segment, tmp_path, is_listed):
+    segment("--method=source")
+    if not is_listed:
+        (tmp_path / "out/.trust-jax-files").unlink()
+    own = [save(labels(0), tmp_path / f"out/{name}/mine.png") for name in ("masks", "model")]
+    assert segment("--method=source", "--overwrite", "--max_frames=1")[0] == 0
+    assert all(map(Path.exists, own)) and not (tmp_path / "out/masks/1.png").exists()
+    save(labels(0), tmp_path / "out/masks/1.png")
+    assert "1.png was not written" in segment("--overwrite")[1]
+
+
+@pytest.mark.parametrize("source", ["images", "clip.mp4"])
+def test_a_resumed_run_equals_an_uninterrupted_one(segment, tmp_path, source):
+    write_video(tmp_path / "clip.mp4", [picture(seed) for seed in range(3)])
+    flags = "--method=ttap", "--labels=labels"
+    assert segment(*flags, "--out=whole", input=source)[0] == 0
+    assert segment(*flags, "--max_frames=1", input=source)[0] == 0
+    assert "method=" in segment("--labels=labels", "--resume", input=source)[1]
+    assert "other labels" in segment("--method=ttap", "--resume", input=source)[1]
+    for _ in range(2):
+        assert segment(*flags, "--resume", input=source)[0] == 0
+        for path, content in contents(tmp_path / "whole").items():
+            name = path.relative_to(tmp_path / "whole")
+            if name.suffix in (".png", ".jpg", ".json") or name.name == "model.safetensors":
+                assert (tmp_path / "out" / name).read_bytes() == content, name
+    assert source == "images" or len(list(read_video(tmp_path / "out/overlay.mp4"))) == 3
+
+
+def test_settings_may_be_in_the_home_folder(segment, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "s.json").write_text('{"method": "source"}')
+    assert segment("--settings=~/s.json")[0] == 0
+
+
 def test_ctrl_c_keeps_whole_masks_their_metrics_and_the_model(segment, tmp_path, monkeypatch):
     write = MaskWriter.write
 
@@ -111,7 +147,7 @@ def test_ctrl_c_keeps_whole_masks_their_metrics_and_the_model(segment, tmp_path,
     monkeypatch.setattr(MaskWriter, "write", interrupted)
     status, errors = segment("--labels=labels")
     assert status == 130
-    assert "2 masks" in errors
+    assert "--resume" in errors
     run, metrics = (
         json.loads((tmp_path / f"out/{n}.json").read_text()) for n in ("run", "metrics")
     )

@@ -25,12 +25,20 @@ from trust_jax import read_video
 from trust_jax.types import SATURATING, DetectorSpec, FrameOutputs
 
 SPEC = DetectorSpec(("red", "grün", "blue"), 3, 4, SATURATING)
+RUN = {
+    "command": "detect",
+    "input": "",
+    "complete": True,
+    "class_thresholds": {},
+    "settings": {},
+    "given_settings": [],
+}
 
 
 class SquareDetector:
     """Query c boxes the bright pixels of channel c, and scores the box by their brightness."""
 
-    spec = SPEC
+    spec, revision = SPEC, "first"
 
     def __init__(self, before_frame=lambda time: None):
         self.before_frame, self.times, self.devices = before_frame, [], set()
@@ -178,6 +186,7 @@ def assert_same_results(
         "boxes.npy",
         "run.json",
         "timeline.npy",
+        "frames.jsonl",
         "tracks.csv",
         "summary.json",
     ),
@@ -195,16 +204,23 @@ def contents(folder):
 
 if __name__ == "__main__":
     from trust_jax.cli.main import main
-    from trust_jax.pipeline import writing
+    from trust_jax.data import recording_writer
+    from trust_jax.pipeline import run_folder
     from trust_jax.pipeline.streaming import DetectorChoice
 
     def die_on_cue(time):
+        threading.Event().wait(float(os.environ.pop("DELAY", "0")))
         if time >= float(os.environ.get("KILL_AT", "inf")):
-            os.kill(os.getpid(), signal.SIGKILL)
+            del os.environ["KILL_AT"]
+            threading.Event().wait(0.5)  # For the writer, which is a few frames behind.
+            os.kill(os.getpid(), int(os.environ.get("SIGNAL", signal.SIGKILL)))
 
     detector = SquareDetector(die_on_cue)
     DetectorChoice.load = lambda self: detector
-    writing.CHECKPOINT_SECONDS = float("inf")  # Only the first frame's, so later lines are stale.
+    run_folder.CHECKPOINT_SECONDS = float(
+        "inf"
+    )  # Only the first frame's, so later lines are stale.
+    recording_writer._COMMIT_SECONDS = 0
     status = main()
     print(json.dumps({"frames": len(detector.times), "devices": len(detector.devices)}))
     sys.exit(status)

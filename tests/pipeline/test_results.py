@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from tests.pipeline.fakes import read_lines
+from tests.pipeline.fakes import RUN, read_lines
 from trust_jax import Detections, InputError
+from trust_jax.data import growing_array
 from trust_jax.evaluation.predictions import Predictions
-from trust_jax.pipeline import growing_array
 from trust_jax.pipeline.results import BOX, frame_boxes, write_run
 from trust_jax.pipeline.results_writer import ResultsWriter
 from trust_jax.pipeline.steps import Step
@@ -22,7 +22,7 @@ def write(folder, threshold, frames, committed):
         writer.write(Step(frame / 10, scores, detections))
     writer.commit()
     writer.close()
-    write_run(folder, {"classes": NAMES, "threshold": threshold, "frames": committed})
+    write_run(folder, RUN | {"classes": NAMES, "threshold": threshold, "frames": committed})
     return detections
 
 
@@ -49,7 +49,7 @@ def test_frames_after_the_last_checkpoint_are_not_read(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("run.json", '{"version": 2}', "version 2"),
+        ("run.json", '{"version": 3}', "version 3"),
         ("run.json", '{"version": 1}', "damaged"),
         ("run.json", '{"version": 1, "classes": ["a"], "threshold": 0, "frames": 1}', "lacks"),
         ("run.json", '{"version": 1, "classes": ["a", 1], "threshold": 0, "frames": 1}', "text"),
@@ -66,10 +66,10 @@ def test_damaged_results_are_refused(tmp_path, name, content, message):
 
 @pytest.mark.parametrize("block", [1, 3, 100])
 def test_frames_are_read_whole_across_blocks(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(growing_array, "_BLOCK", block)
+    monkeypatch.setattr(growing_array, "_BLOCK_BYTES", block * BOX.itemsize)
     boxes = np.zeros(9, BOX)
     boxes["frame"] = 1, 1, 1, 1, 2, 5, 5, 8, 8
     np.save(tmp_path / "boxes.npy", boxes)
-    write_run(tmp_path, {"classes": NAMES, "threshold": 0, "frames": 8})
+    write_run(tmp_path, RUN | {"classes": NAMES, "threshold": 0, "frames": 8})
     frames = [found["frame"].tolist() for found in frame_boxes(tmp_path, 8)]
     assert frames == [[], [1] * 4, [2], [], [], [5, 5], [], []]

@@ -6,9 +6,10 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tests.pipeline.fakes import read_lines
+from tests.pipeline.fakes import RUN, read_lines
 from trust_jax import Detections
-from trust_jax.pipeline import growing_array, summary
+from trust_jax.data import growing_array
+from trust_jax.pipeline import summary
 from trust_jax.pipeline.results import write_run
 from trust_jax.pipeline.results_writer import ResultsWriter
 from trust_jax.pipeline.steps import Step
@@ -31,15 +32,15 @@ def summarised(folder, frames):
         writer.write(Step(5 + frame / 4, scores[:3] - 0.1, found))
     writer.commit()
     writer.close()
-    write_run(folder, run)
-    summary.write_summary(folder, run)
+    write_run(folder, RUN | run)
+    summary.write_summary(folder.joinpath, folder, run)
     with (folder / "tracks.csv").open(encoding="utf-8-sig", newline="") as file:
         return json.loads((folder / "summary.json").read_bytes()), list(csv.DictReader(file))
 
 
 @pytest.mark.filterwarnings("error")
 def test_the_summary_agrees_with_the_detections(tmp_path, monkeypatch):
-    monkeypatch.setattr(growing_array, "_BLOCK", 17)
+    monkeypatch.setattr(growing_array, "_BLOCK_BYTES", 510)
     monkeypatch.setattr(summary, "_CURVE_POINTS", 6)
     report, rows = summarised(tmp_path, 60)
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from absl import flags
 
 from trust_jax.cli import shared_flags
-from trust_jax.data.streams import Stream
 
 FLAGS = flags.FLAGS
 
@@ -40,9 +39,7 @@ def define_flags() -> None:
         [],
         "Other thresholds for some classes, as in car:0.5,traffic light:0.2.",
     )
-    flags.DEFINE_bool(
-        "exposure", None, "Undo fog and darkness first. Default: only for trust_plus."
-    )
+    flags.DEFINE_bool("exposure", None, "Correct fog first. Default: only for trust_plus.")
     flags.DEFINE_bool("offline", False, "Also use later frames: steadier boxes and fewer gaps.")
     flags.DEFINE_integer(
         "detect_every",
@@ -65,14 +62,16 @@ def define_flags() -> None:
         "must be like 1280x720.",
     )
     flags.DEFINE_string("coco_labels", None, "The label file whose ids COCO results use.")
+    flags.DEFINE_integer(
+        "first_frame", None, "The number that a det.txt or COCO results give the first frame."
+    )
     flags.DEFINE_bool("resume", False, "Carry on from where the results in --out stopped.")
     flags.DEFINE_bool("overwrite", False, "Replace the results in --out.")
 
 
 def main(arguments: list[str]) -> None:
     shared_flags.require_paths(arguments)
-    if FLAGS.resume and FLAGS.overwrite:
-        raise flags.Error("Choose one of --resume and --overwrite.")
+    shared_flags.check_resume()
     method, settings = shared_flags.method_and_settings()
     if FLAGS.scoring:
         settings["scoring"] = FLAGS.scoring
@@ -100,16 +99,11 @@ def main(arguments: list[str]) -> None:
         score_scale={"saturating": SATURATING, "moderate": MODERATE}.get(FLAGS.score_scale),
         image_size=(int(width), int(height)) if width else None,
         coco_labels=Path(FLAGS.coco_labels).expanduser() if FLAGS.coco_labels else None,
+        first_frame=FLAGS.first_frame,
         resume=FLAGS.resume,
         overwrite=FLAGS.overwrite,
     )
-    try:
-        done = detect(inputs, Path(FLAGS.out).expanduser(), options)
-    except KeyboardInterrupt:
-        if isinstance(inputs[0], Stream):
-            raise
-        raise KeyboardInterrupt("Interrupted. The same command with --resume carries on.") from None
-    for folder, frames in done.items():
+    for folder, frames in detect(inputs, Path(FLAGS.out).expanduser(), options).items():
         names = VIDEO, DETECTIONS, RUN, TRACKS, PLOT
         written = ", ".join(name for name in names if (folder / name).exists())
         print(f"Wrote {frames} frames to {folder}: {written}", *describe_tracks(folder), sep="\n")

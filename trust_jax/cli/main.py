@@ -1,9 +1,11 @@
 """The `trust-jax` program. Nothing heavy is imported until a command's flags have been checked."""
 
+import contextlib
 import importlib
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +16,7 @@ from tqdm import tqdm
 
 import trust_jax
 from trust_jax.data.streams import without_secrets
-from trust_jax.errors import InputError, unknown_name
+from trust_jax.errors import InputError, Interrupted, unknown_name
 
 COMMANDS = {
     "detect": "Detect, adapt and track objects in videos, cameras, frames or recordings.",
@@ -27,7 +29,7 @@ COMMANDS = {
 """Each is a module of this package, with `define_flags()` and `main(arguments)`."""
 
 _HELP_FLAGS = {"-h", "-help", "--help"}
-_INTERRUPTED = 130
+_SIGNALLED = 128  # As in a shell, the status is this plus the signal's number.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,22 +37,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         _dispatch(arguments)
-    except flags.Error as error:
-        message, status = f"{error}", 2
-    except InputError as error:
-        message, status = f"{error}", 1
-    except OSError as error:
-        message = f"{error.filename}: {error.strerror}." if error.filename else f"{error}"
-        status = 1
-    except KeyboardInterrupt as error:
-        message, status = f"{error}" or "Interrupted.", _INTERRUPTED
+    except (flags.Error, InputError, OSError, KeyboardInterrupt) as error:
+        message, status = _explain(error)
+        message = " ".join([message, *dict.fromkeys(getattr(error, "__notes__", ()))])
     else:
         return 0
     for argument in arguments:  # A URL in the wrong place is quoted as a name or as a path.
         if (safe := without_secrets(argument)) != argument:
             message = message.replace(argument, safe).replace(str(Path(argument)), safe)
-    print("trust-jax:", *message.splitlines(), file=sys.stderr)
+    with contextlib.suppress(OSError):  # After a hang-up, the terminal is gone.
+        print("trust-jax:", *message.splitlines(), file=sys.stderr, flush=True)
+    if (
+        status > _SIGNALLED
+        and "jax" in sys.modules
+        and sys.modules["jax"].distributed.is_initialized()
+    ):
+        os._exit(status)  # At an ordinary exit, JAX would wait minutes for the other hosts.
     return status
+
+
+def _explain(error: BaseException) -> tuple[str, int]:
+    """Returns the message and the exit status."""
+    if isinstance(error, KeyboardInterrupt):
+        number = error.args[0] if isinstance(error, Interrupted) else signal.SIGINT
+        return "Interrupted.", _SIGNALLED + number
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}.", 1
+    return f"{error}", 2 if isinstance(error, flags.Error) else 1
 
 
 def _dispatch(argv: list[str]) -> None:

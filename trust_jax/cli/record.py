@@ -27,13 +27,15 @@ def define_flags() -> None:
         ["ramp", "out_and_back"],
         "The drift's course: ramp or out_and_back.",
     )
-    flags.DEFINE_bool("exposure", True, "Undo fog and darkness first, as detect does by default.")
+    flags.DEFINE_bool("exposure", True, "Correct fog first, as detect does by default.")
     flags.DEFINE_bool("overwrite", False, "Replace recordings that exist.")
+    flags.DEFINE_bool("resume", False, "Also extend a finished FILE.npz, or leave it as it is.")
     shared_flags.define_host_flags()
 
 
 def main(arguments: list[str]) -> None:
     shared_flags.require_paths(arguments)
+    shared_flags.check_resume()
     inputs, choice = shared_flags.inputs(arguments), shared_flags.detector_choice()
     shared_flags.join_hosts()
 
@@ -45,5 +47,6 @@ def main(arguments: list[str]) -> None:
         choice,
         Edits(FLAGS.fps, FLAGS.max_frames, FLAGS.drift, FLAGS.drift_profile, FLAGS.exposure),
         FLAGS.overwrite,
+        FLAGS.resume,
     )
     print(*paths, sep="\n")

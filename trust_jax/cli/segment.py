@@ -33,6 +33,7 @@ def define_flags() -> None:
     )
     flags.DEFINE_string("labels", None, "A folder of label images, used only for scoring.")
     flags.DEFINE_integer("max_frames", None, "Stop after this many pictures.", 1)
+    flags.DEFINE_bool("resume", False, "Carry on from where the results in --out stopped.")
     flags.DEFINE_bool("overwrite", False, "Replace the results in --out.")
 
 
@@ -59,12 +60,14 @@ def main(arguments: list[str]) -> None:
         raise flags.Error(f"Give one folder, image or video, not {len(arguments)}.")
     if not isinstance(images := parse_input(arguments[0]), Path):
         raise flags.Error("segment reads files, not a camera, URL or pipe. Save the video first.")
-    method, settings = read_settings(Path(FLAGS.settings)) if FLAGS.settings else (None, {})
+    shared_flags.check_resume()
+    given = FLAGS.settings and read_settings(Path(FLAGS.settings).expanduser())
+    method, settings = given or (None, {})
     if FLAGS.exposure is not None:
         settings["exposure"] = FLAGS.exposure
 
-    from trust_jax.evaluation.mask_protocols import segment_and_score
-    from trust_jax.pipeline.segment import Options
+    from trust_jax.evaluation.report import markdown
+    from trust_jax.pipeline.segment import Options, segment
 
     options = Options(
         model=FLAGS.model or Options.model,
@@ -74,6 +77,15 @@ def main(arguments: list[str]) -> None:
         settings=settings,
         labels=Path(FLAGS.labels).expanduser() if FLAGS.labels else None,
         max_frames=FLAGS.max_frames,
+        resume=FLAGS.resume,
         overwrite=FLAGS.overwrite,
     )
-    print(segment_and_score(images, Path(FLAGS.out).expanduser(), options))
+    frames, report = segment(images, out := Path(FLAGS.out).expanduser(), options)
+    summary = f"{out}: {frames} masks"
+    if report:
+        columns = "class", "iou", "precision", "recall"
+        rows = [[row[key] for key in columns] for row in report["per_class"]]
+        print(markdown(["Class", "IoU", "Precision", "Recall"], rows), end="\n\n")
+        summary += f". On the {report['frames']} with labels: mIoU {report['miou']:.2f}"
+        summary += f", ECE {report['ece']:.2f}."
+    print(summary)

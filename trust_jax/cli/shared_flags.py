@@ -49,6 +49,7 @@ def define_detector_flags() -> None:
     flags.DEFINE_string(
         "model", None, "A Hugging Face id or a folder. Default: IDEA-Research/grounding-dino-tiny."
     )
+    flags.DEFINE_string("revision", None, "The model's commit or branch on the hub.")
     flags.DEFINE_integer(
         "size", None, "The short side that the network sees. Default: the model's own.", 1
     )
@@ -73,7 +74,9 @@ def detector_choice() -> "DetectorChoice":
 
     from trust_jax.pipeline.streaming import DetectorChoice
 
-    return DetectorChoice(FLAGS.model, classes, FLAGS.size, FLAGS.dtype, FLAGS.tile_size)
+    return DetectorChoice(
+        FLAGS.model, classes, FLAGS.size, FLAGS.dtype, FLAGS.tile_size, FLAGS.revision
+    )
 
 
 def define_frame_flags() -> None:
@@ -118,10 +121,16 @@ def join_hosts() -> None:
         raise flags.Error("--coordinator, --num_processes and --process_id go together.")
     import jax
 
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     try:
         jax.distributed.initialize(*by_hand)
     except ValueError as error:
         raise InputError(f"Cannot join the other hosts: {error}") from error
+
+
+def check_resume() -> None:
+    if FLAGS.resume and FLAGS.overwrite:
+        raise flags.Error("Choose one of --resume and --overwrite.")
 
 
 def require_paths(arguments: list[str]) -> None:

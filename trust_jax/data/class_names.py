@@ -58,6 +58,10 @@ def difference(key: str, found: object, wanted: object) -> str:
         for place, (old, new) in enumerate(itertools.zip_longest(found, wanted), start=1):
             if old != new:
                 return f"other classes: number {place} was {old!r}, not {new!r}"
+    if key == "revision":
+        return f"other weights: revision {found}, not {wanted}"
+    if key == "labels_fingerprint":
+        return "other labels"
     return f"{key}={found!r}, not {wanted!r}"
 
 

@@ -1,6 +1,7 @@
 """A detector's outputs on one video, to be replayed without the detector."""
 
 import dataclasses
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike
 from trust_jax.data import npz
 from trust_jax.data import recording_format as layout
 from trust_jax.data.class_names import abridged, check_encodable
+from trust_jax.data.labels.table import plain_name
 from trust_jax.data.storage import check_version
 from trust_jax.errors import InputError
 from trust_jax.types import MODERATE, SATURATING, DetectorSpec, FrameOutputs, ScoreScale, split_time
@@ -26,6 +28,8 @@ _IN_MEMORY_BYTES = 2**25  # Smaller recordings are decompressed once, not at eve
 _CHECK_BLOCK_VALUES = 2**22
 _DAY = 86_400.0
 
+logger = logging.getLogger(__name__)
+
 
 class Origin(NamedTuple):
     """How a recording was made.
@@ -37,6 +41,7 @@ class Origin(NamedTuple):
         edits: What was done to the frames, such as "drift=fog max_frames=50"; empty for nothing.
         exposure: Whether the exposure stage ran.
         tile_size: The side of the tiles that the detector also saw; 0 for none.
+        revision: The commit or the digest of the model's checkpoint; empty when unknown.
     """
 
     detector: str = ""
@@ -45,6 +50,7 @@ class Origin(NamedTuple):
     edits: str = ""
     exposure: bool = False
     tile_size: int = 0
+    revision: str = ""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +69,9 @@ class Recording:
         frame_names: Each frame's file name, if the frames were image files.
         has_image_size: False if `image_sizes` were guessed from the boxes.
         first_image_id: The id that was taken for frame 0 of COCO results without their labels.
+        source, source_fingerprint: The name and a hash of the video; empty when unknown.
+        complete: False if `record` was stopped before the video ended.
+        kept_classes: Which of the stored classes `spec` has, if not all of them.
     """
 
     spec: DetectorSpec
@@ -76,6 +85,10 @@ class Recording:
     frame_names: tuple[str, ...] | None = None
     has_image_size: bool = True
     first_image_id: int | None = None
+    source: str = ""
+    source_fingerprint: str = ""
+    complete: bool = True
+    kept_classes: tuple[int, ...] | None = None
 
     @classmethod
     def from_arrays(
@@ -102,11 +115,16 @@ class Recording:
         readers = [npz.blocks(self.rows[name], length, start, stop) for name in ROW_FIELDS]
         for first, *rows in zip(range(start, stop, length), *readers, strict=True):
             span = slice(first, first + length)
-            *others, features = rows
+            boxes, scores, probs = (block.astype(np.float32, copy=False) for block in rows[:3])
+            if self.kept_classes:
+                scores, probs = _among(self.kept_classes, scores, probs)
+            features = rows[3]
             is_kept = keep_half and features.dtype == np.float16
             time, remainder = split_time(self.times[span] - zero)
             fields: list[Any] = [
-                *(block.astype(np.float32, copy=False) for block in others),
+                boxes,
+                scores,
+                probs,
                 features if is_kept else features.astype(np.float32, copy=False),
                 np.repeat(self.class_embeddings[None], len(rows[0]), axis=0),
                 self.image_sizes[span],
@@ -132,6 +150,17 @@ class Recording:
         return dataclasses.replace(self, observed=self.observed & detected)
 
 
+def _among(
+    classes: Sequence[int],
+    scores: Float[np.ndarray, "frames queries"],
+    probs: Float[np.ndarray, "frames queries classes"],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns what a softmax detector would have said if it had been asked for `classes` only."""
+    kept, tiny = probs[..., classes], np.finfo(np.float32).tiny
+    share = kept.max(axis=-1) / np.maximum(probs.max(axis=-1), tiny)
+    return scores * share, kept / np.maximum(kept.sum(axis=-1, keepdims=True), tiny)
+
+
 def is_recording(path: Path) -> bool:
     """Returns whether `path` is named like something that `load_recording` reads."""
     return path.suffix.lower() in (".npz", *_DETECTION_FILE_SUFFIXES) and not path.is_dir()
@@ -145,6 +174,7 @@ def load_recording(
     classes: Sequence[str] | None = None,
     image_size: tuple[float, float] | None = None,
     labels: str | os.PathLike | None = None,
+    first_frame: int | None = None,
 ) -> Recording:
     """Opens an `.npz` recording, a MOTChallenge det.txt or a COCO results file.
 
@@ -153,33 +183,68 @@ def load_recording(
         score_scale: How to read the scores. By default it is what the file says or, failing
             that, what its scores suggest.
         fps: Spaces the frames evenly at this rate, whatever the file says.
-        classes: Names for a det.txt's or COCO file's classes. An `.npz` must have just these.
+        classes: Names for a det.txt's or COCO file's classes. For an `.npz`, those to keep.
         image_size: Width and height, whatever the file says.
         labels: The COCO label file whose ids a COCO results file uses.
+        first_frame: The number that a det.txt or COCO results file gives the first frame.
     """
     if Path(path).suffix.lower() in _DETECTION_FILE_SUFFIXES:
         from trust_jax.data.detection_files import read_detection_file  # It imports this module.
 
         loaded = read_detection_file(
-            path, classes=classes, image_size=image_size, fps=fps, labels=labels
+            path,
+            classes=classes,
+            image_size=image_size,
+            fps=fps,
+            labels=labels,
+            first_frame=first_frame,
         )
         spec = dataclasses.replace(loaded.spec, score_scale=score_scale or loaded.spec.score_scale)
         return dataclasses.replace(loaded, spec=spec)
 
-    arrays: dict[str, npz.AnyArray] = dict(npz.open_npz(Path(path)))
-    if "version" in arrays:
-        check_version(path, npz.whole(arrays["version"]).squeeze().tolist(), layout.VERSION)
+    arrays = _stored_arrays(Path(path), prefer_spool=False)
     if fps is not None:
         arrays["fps"] = np.asarray(fps)
         arrays.pop("time", None)
     if image_size is not None:
         arrays["image_size"] = np.asarray(image_size)
     loaded = _build(arrays, score_scale, str(path))
-    if classes is not None and set(classes) != set(names := loaded.spec.class_names):
+    if not loaded.complete:
+        logger.warning("%s was interrupted: it has the first %d frames only.", path, len(loaded))
+    return loaded if classes is None else _with_classes(loaded, classes, str(path))
+
+
+def open_recording(path: Path, prefer_spool: bool) -> Recording:
+    """Opens an `.npz` or, with `prefer_spool`, the unfinished one that is to replace it."""
+    return _build(_stored_arrays(path, prefer_spool), None, str(path))
+
+
+def _stored_arrays(path: Path, prefer_spool: bool) -> dict[str, npz.AnyArray]:
+    arrays: dict[str, npz.AnyArray] = dict(npz.open_npz(path))
+    spool = layout.spool_of(path)
+    if (prefer_spool or not layout.is_complete(arrays)) and (spool / layout.SPOOL_HEADER).exists():
+        arrays = dict(layout.read_spool(spool))
+    if "version" in arrays:
+        check_version(path, npz.whole(arrays["version"]).squeeze().tolist(), layout.VERSION)
+    return arrays
+
+
+def _with_classes(recording: Recording, classes: Sequence[str], source: str) -> Recording:
+    names = recording.spec.class_names
+    places = {plain_name(name): place for place, name in enumerate(names)}
+    exact = {name: place for place, name in enumerate(names)}
+    found = {exact.get(name, places.get(plain_name(name), -1)): name for name in classes}
+    if -1 in found or not found:
         raise InputError(
-            f"{path} was recorded for the classes {abridged(names)}, and cannot give others."
+            f"{source} was recorded for the classes {abridged(names)}, and cannot give others."
         )
-    return loaded
+    kept = sorted(found)
+    return dataclasses.replace(
+        recording,
+        spec=dataclasses.replace(recording.spec, class_names=tuple(found[place] for place in kept)),
+        class_embeddings=recording.class_embeddings[kept],
+        kept_classes=tuple(kept) if len(kept) < len(names) else None,
+    )
 
 
 def _build(arrays: Mapping[str, npz.AnyArray], scale: ScoreScale | None, source: str) -> Recording:
@@ -213,16 +278,21 @@ def _build(arrays: Mapping[str, npz.AnyArray], scale: ScoreScale | None, source:
     if scale is None and "score_scale" in arrays:
         layout.check_range("score_scale", read("score_scale"), source)
         scale = ScoreScale(*read("score_scale").tolist())
-    origin = {name: npz.whole(arrays[name]) for name in Origin._fields if name in arrays}
+
+    def noted(names: Sequence[str]) -> dict[str, Any]:
+        return {name: _plain(npz.whole(arrays[name]))[0] for name in names if name in arrays}
+
     return Recording(
         spec=DetectorSpec(names, queries, dim, scale or _guess_scale(best_scores)),
         fps=fps.item(),
-        origin=Origin(**{name: _plain(value)[0] for name, value in origin.items()}),
+        origin=Origin(**noted(Origin._fields)),
         times=times,
         observed=read("observed", np.ones(frames)) != 0,
         image_sizes=np.broadcast_to(image_size.astype(np.float32), (frames, 2)),
         class_embeddings=embeddings[:, :dim].astype(np.float32),
         rows=rows,
+        complete=layout.is_complete(arrays),
+        **noted(["source", "source_fingerprint"]),
         frame_names=tuple(_plain(npz.whole(arrays["file_name"])))
         if "file_name" in arrays
         else None,

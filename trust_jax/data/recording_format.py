@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
+from trust_jax.data import npz
 from trust_jax.data.class_names import MAX_CLASSES, MAX_NAME_LENGTH
+from trust_jax.data.growing_array import open_records, read_blocks
 from trust_jax.data.npz import AnyArray
 from trust_jax.errors import InputError
+from trust_jax.types import DetectorSpec
 
 VERSION = 1
 
@@ -15,9 +19,34 @@ LIMITS = {"frames": 20_000_000, "queries": 100_000, "classes": MAX_CLASSES, "dim
 MAX_FRAME_VALUES = 2**26
 """The most numbers that one frame may hold."""
 
+SPOOL_HEADER, SPOOL_FRAMES = "header.npz", "frames.npy"
+"""The files of an unfinished recording's spool: what is fixed, and a record for each frame."""
+
+_ONE_FRAME_FPS = 25.0
 _REQUIRED = ("boxes", "scores", "class_probs", "class_names", "image_size", "fps")
-_TEXT = ("class_names", "detector", "dtype", "edits", "file_name")
-_SINGLE = ("fps", "detector", "size", "dtype", "edits", "exposure", "tile_size")
+_TEXT = (
+    "class_names",
+    "detector",
+    "dtype",
+    "edits",
+    "file_name",
+    "revision",
+    "source",
+    "source_fingerprint",
+)
+_SINGLE = (
+    "fps",
+    "detector",
+    "size",
+    "dtype",
+    "edits",
+    "exposure",
+    "tile_size",
+    "revision",
+    "source",
+    "source_fingerprint",
+    "complete",
+)
 # Each array's accepted shapes. An axis is a fixed length, or a name that arrays must agree on.
 _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "boxes": [("frames", "queries", 4)],
@@ -33,6 +62,59 @@ _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "score_scale": [(4,)],
     **{name: [(), (1,)] for name in _SINGLE},
 }
+
+
+def was_recorded(path: Path) -> bool:
+    """Returns whether `record` wrote the `.npz` file: it notes how the detector was run."""
+    return {"version", "detector", "edits", "score_scale"} <= npz.open_npz(path).keys()
+
+
+def is_complete(arrays: Mapping[str, AnyArray]) -> bool:
+    """Returns whether the recording was not interrupted."""
+    return "complete" not in arrays or bool(npz.whole(arrays["complete"]).all())
+
+
+def spool_of(path: Path) -> Path:
+    """Returns the folder in which the frames of a recording wait until it is finished."""
+    return path.with_name(f"{path.name}.partial")
+
+
+def frame_dtype(spec: DetectorSpec) -> np.dtype:
+    """Returns the record that a spool has for each frame."""
+    return np.dtype(
+        [
+            ("time", "<f8"),
+            ("observed", "?"),
+            ("image_size", "<i4", 2),
+            ("boxes", "<f4", (spec.num_queries, 4)),
+            ("scores", "<f4", (spec.num_queries,)),
+            ("class_probs", "<f4", (spec.num_queries, spec.num_classes)),
+            ("features", "<f2", (spec.num_queries, spec.feature_dim)),
+        ]
+    )
+
+
+def read_spool(spool: Path) -> dict[str, np.ndarray]:
+    """Returns the arrays of the recording so far. The large ones are mapped, not read."""
+    arrays = {name: array.read() for name, array in npz.open_npz(spool / SPOOL_HEADER).items()}
+    records = open_records(spool / SPOOL_FRAMES)
+    arrays |= {name: records[name] for name in records.dtype.names or ()}
+    small = np.dtype([(name, records.dtype[name]) for name in ("time", "observed", "image_size")])
+    blocks = read_blocks(spool / SPOOL_FRAMES, records.dtype, len(records))
+    frames = np.concatenate(
+        [np.empty(0, small), *(b[list(small.names or ())].astype(small) for b in blocks)]
+    )
+    times, sizes = frames["time"], frames["image_size"]
+    duration = np.ptp(times) if len(times) else 0
+    if "file_name" in arrays:
+        arrays["file_name"] = arrays["file_name"][: len(times)]
+    return arrays | {
+        "time": times,
+        "observed": frames["observed"],
+        "image_size": sizes[0] if len(np.unique(sizes, axis=0)) == 1 else sizes,
+        "fps": np.array(round((len(times) - 1) / duration, 6) if duration else _ONE_FRAME_FPS),
+        "complete": np.array(False),
+    }
 
 
 def check_layout(arrays: Mapping[str, AnyArray], source: str) -> None:

@@ -1,6 +1,7 @@
 """What every stored format shares: a version, and writes that survive a crash."""
 
 import contextlib
+import errno
 import json
 import os
 import uuid
@@ -63,16 +64,47 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a hidden file that takes the place of `path` once it is written and on disk."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+def atomic_write(path: Path, folder: Path | None = None) -> Iterator[IO[bytes]]:
+    """Opens a hidden file, beside `path` or in `folder`, that takes its place once on disk."""
+    partial = (folder or path.parent) / f".{uuid.uuid4().hex}.partial"
     try:
         with partial.open("wb") as file:
             yield file
             sync(file)
         partial.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def resumable(path: Path, command: str | None) -> Iterator[None]:
+    """Says how to go on when the writing of `path` stops: by `command`, if there is one."""
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        if command:
+            error.add_note(f"{command.capitalize()} carries on.")
+        raise
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.EROFS, errno.EIO):
+            raise
+        advice = f"Once there is room, {command} carries on" if command else "Choose another --out"
+        raise InputError(f"Cannot write {path}: {os.strerror(error.errno)}. {advice}.") from error
+
+
+def locked(folder: Path) -> contextlib.AbstractContextManager:
+    """Creates the folder and keeps other writers out of it. The lock ends with the process."""
+    import filelock  # Late: it imports asyncio, which --help need not wait for.
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"Another run is writing to {folder}.") from None
 
 
 def partial_files(folder: Path) -> list[Path]:
@@ -83,7 +115,7 @@ def partial_files(folder: Path) -> list[Path]:
 def path_inside(folder: Path, name: str) -> Path:
     """A name may come from a label file or an archive, so it must not lead out of `folder`."""
     if PurePath(name).anchor or ".." in PurePath(name).parts:
-        raise InputError(f"The video name {name!r} cannot be used as a file name in {folder}.")
+        raise InputError(f"The name {name!r} cannot be used as a file name in {folder}.")
     return folder / name
 
 

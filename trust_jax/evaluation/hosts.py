@@ -1,11 +1,14 @@
 """Shares videos out between the processes of a `jax.distributed` job, and collects results."""
 
+import contextlib
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
+from jax.experimental import multihost_utils
+
+from trust_jax.errors import InputError
 
 
 def own_share(count: int) -> range:
@@ -21,10 +24,24 @@ def gather(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     buffer = io.BytesIO()
     np.savez(buffer, allow_pickle=False, **arrays)
     own = np.frombuffer(buffer.getbuffer(), np.uint8)
-    sizes = process_allgather(np.uint32(len(own)))
-    messages = process_allgather(np.pad(own, (0, int(sizes.max()) - len(own))))
+    # A collective gives up after 30 s, but this barrier waits for as long as the others live.
+    with multihost_utils.live_devices(jax.devices()):
+        sizes = multihost_utils.process_allgather(np.uint32(len(own)))
+        messages = multihost_utils.process_allgather(np.pad(own, (0, int(sizes.max()) - len(own))))
     return {
         name: array
         for message, size in zip(messages, sizes, strict=True)
         for name, array in np.load(io.BytesIO(message[:size])).items()
     }
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Waits at the end for every process. One that fails lets the others finish, and fails all."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        gather({str(jax.process_index()): np.array(str(error))})
+        raise
+    for process, error_text in gather({}).items():
+        raise InputError(f"Process {process} failed: {error_text}")

@@ -1,8 +1,7 @@
-"""How a segmentation method meets labelled streams: online, episodic, continual, or as a job."""
+"""How a segmentation method meets labelled streams: online, episodic or continual."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,9 +9,6 @@ import numpy as np
 from trust_jax.data.masks import Mask
 from trust_jax.errors import InputError
 from trust_jax.evaluation.mask_scores import Tally
-from trust_jax.evaluation.report import markdown, write_json
-from trust_jax.pipeline import segment_results
-from trust_jax.pipeline.segment import Options, segment
 from trust_jax.segmentation.state import State
 from trust_jax.segmentation.steps import detailed_step, oracle_step
 from trust_jax.types import Image
@@ -74,24 +70,3 @@ def batches(stream: Stream, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]
         if len(shapes := {image.shape for image in images}) > 1:
             raise InputError(f"A batch needs pictures of one size, not {sorted(shapes)}.")
         yield np.stack(images), np.stack(labels)
-
-
-def segment_and_score(images: Path, out: Path, options: Options) -> str:
-    """Runs the `segment` job, writes metrics.json if there are labels, and returns a summary."""
-    tally = Tally()
-    run = segment(images, out, options, lambda p, labels: tally.add(p.mask, p.confidence, labels))
-    report = tally.report(run["classes"])
-    if options.labels:
-        write_json(out / segment_results.METRICS, {"version": segment_results.VERSION, **report})
-    summary = f"{out}: {run['frames']} masks"
-    if not run["complete"]:
-        raise KeyboardInterrupt(f"Interrupted. {summary}, and the model as adapted so far.")
-    if not options.labels:
-        return summary
-    rows = [
-        [row[key] for key in ("class", "iou", "precision", "recall")] for row in report["per_class"]
-    ]
-    return (
-        f"{markdown(['Class', 'IoU', 'Precision', 'Recall'], rows)}\n\n{summary}. On the "
-        f"{tally.frames} with labels: mIoU {report['miou']:.2f}, ECE {report['ece']:.2f}."
-    )

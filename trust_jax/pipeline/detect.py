@@ -17,9 +17,10 @@ from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.settings import settings_of
 from trust_jax.errors import InputError
 from trust_jax.pipeline import results
-from trust_jax.pipeline.destination import Destination
-from trust_jax.pipeline.inputs import files_among, fingerprint, name_inputs
+from trust_jax.pipeline.inputs import Fingerprint, files_among, name_inputs
+from trust_jax.pipeline.interruption import interruptible
 from trust_jax.pipeline.options import Options
+from trust_jax.pipeline.run_folder import RunFolder
 from trust_jax.pipeline.sources import PictureSource, RecordingSource, Source
 from trust_jax.pipeline.streaming import DetectorChoice
 from trust_jax.pipeline.thresholds import spelled_as
@@ -28,6 +29,7 @@ from trust_jax.pipeline.writing import write_results
 logger = logging.getLogger(__name__)
 
 
+@interruptible()
 def detect(inputs: Sequence[Input], out: Path, options: Options) -> dict[Path, int]:
     """Runs a method over each input, with one model load and separate state.
 
@@ -49,20 +51,25 @@ def detect(inputs: Sequence[Input], out: Path, options: Options) -> dict[Path, i
 
     folders = [out] if len(inputs) == 1 else [out / name for name in name_inputs(files)]
     jobs = []
-    for given, folder in zip(inputs, folders, strict=True):
-        destination = Destination(folder, options.resume, options.overwrite)
-        run = {"input": str(given), "input_fingerprint": fingerprint(given)}
-        run |= _describe(source_of(given), options)
-        destination.check(run)
-        jobs.append((given, destination, run))
+    for given, path in zip(inputs, folders, strict=True):
+        fingerprint, source = Fingerprint.of(given), source_of(given)
+        names = [results.CHECKPOINT, *results.GROWING_FILES, *results.SUMMARY_FILES]
+        names += [results.VIDEO] * isinstance(source, PictureSource)
+        read = files_among([given])
+        folder = RunFolder(
+            path, "detect", fingerprint, names, read, options.resume, options.overwrite
+        )
+        run = {"input": str(given), **_describe(source, options)}
+        folder.check(run)
+        jobs.append((given, folder, run))
     only_classes = DetectorChoice(classes=options.detector.classes)
     if files and all(map(is_recording, files)) and options.detector != only_classes:
         logger.warning(
             "A recording is replayed as it is: --model, --size, --tile_size and --dtype do nothing."
         )
     return {
-        destination.folder: _run(source_of(given), destination, run, options)
-        for given, destination, run in jobs
+        folder.path: _run(source_of(given), folder, run, out, options)
+        for given, folder, run in jobs
     }
 
 
@@ -80,6 +87,7 @@ def _check_options(options: Options, inputs: Sequence[Input]) -> None:
 def _describe(source: Source, options: Options) -> dict[str, Any]:
     """Returns the part of `run.json` that is known before the model loads."""
     origin = source.origin._asdict()
+    del origin["revision"]
     return {
         "versions": {module.__name__: module.__version__ for module in (trust_jax, jax, av)},
         "method": options.method,
@@ -87,22 +95,29 @@ def _describe(source: Source, options: Options) -> dict[str, Any]:
         **origin,
         "fps": source.fps,
         "image_size": options.image_size,
+        "first_frame": options.first_frame,
+        "first_image_id": source.first_image_id,
         "detect_every": options.detect_every,
         "offline": options.offline,
         "max_frames": options.max_frames,
     }
 
 
-def _run(source: Source, destination: Destination, run: dict[str, Any], options: Options) -> int:
+def _run(
+    source: Source, folder: RunFolder, run: dict[str, Any], out: Path, options: Options
+) -> int:
     spec = source.spec
-    if earlier := destination.defaults():
+    defaults = {}
+    if earlier := folder.resumed():  # It keeps the defaults that it began with, across an upgrade.
         known = settings_of(make_adapter(options.method, **options.settings).init(spec))
-        earlier = {name: value for name, value in earlier.items() if name in known}
-    adapter = make_adapter(options.method, **{**earlier, **options.settings})
+        taken = known.keys() & earlier["settings"].keys() - set(earlier["given_settings"])
+        defaults = {name: earlier["settings"][name] for name in taken}
+    adapter = make_adapter(options.method, **{**defaults, **options.settings})
     state = adapter.init(spec)
     settings = settings_of(state)
     threshold = settings["confident_score"] if options.threshold is None else options.threshold
     run = run | {
+        "revision": source.revision,
         "classes": spec.class_names,
         "threshold": threshold,
         "class_thresholds": spelled_as(spec.class_names, options.class_thresholds),
@@ -110,7 +125,10 @@ def _run(source: Source, destination: Destination, run: dict[str, Any], options:
         "settings": settings,
         "given_settings": sorted(options.settings),
     }
-    destination.check(run)
-    if destination.is_finished(run):
-        return results.read_run(destination.folder)["frames"]
-    return write_results(adapter, state, source, destination, run)
+    folder.check(run)
+    if earlier and folder.is_finished(run):
+        return earlier["frames"]
+    for parent in folder.path.parents:  # Their scores pool this run with others.
+        if parent.is_relative_to(out):
+            results.remove_metrics(parent)
+    return write_results(adapter, state, source, folder, run)

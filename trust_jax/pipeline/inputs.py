@@ -1,5 +1,6 @@
 """Tells inputs apart: by kind, by name and by content."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -45,21 +46,64 @@ def note_missing_times(path: Input, fps: float | None) -> None:
         logger.warning("%s has no frame rate; assuming %g. Set it with --fps.", path, DEFAULT_FPS)
 
 
-def fingerprint(path: Input) -> str | None:
-    """Hashes sizes and samples of the content, so that it is quick and survives a move."""
-    if isinstance(path, Stream):
-        return None
-    if not (path.is_file() or path.is_dir()):
-        raise InputError(
-            f"{path} {'is not a regular file' if path.exists() else 'does not exist'}."
-        )
-    files = list_files(path, IMAGE_SUFFIXES) if path.is_dir() else [path]
-    digest = hashlib.sha256(str([file.stat().st_size for file in files]).encode())
-    for file in files[:: len(files) // _SAMPLES + 1]:
-        size = file.stat().st_size
-        with file.open("rb") as content:
+def frame_names(given: Input | None) -> tuple[str, ...] | None:
+    """Returns the file name of each frame, if the input is an image or a folder of them."""
+    if isinstance(given, Path) and given.is_dir():
+        return tuple(file.name for file in list_files(given, IMAGE_SUFFIXES))
+    is_image = isinstance(given, Path) and given.suffix.lower() in IMAGE_SUFFIXES
+    return (given.name,) if isinstance(given, Path) and is_image else None
+
+
+class Fingerprint:
+    """Hashes sizes and samples of an input's content, so that it is quick and survives a move.
+
+    Of a sequence of images it covers only those that a run has seen, as "COUNT:HASH". The later
+    ones may be repaired, removed or added.
+    """
+
+    def __init__(self, files: Sequence[Path], is_sequence: bool = False) -> None:
+        self.files, self._is_sequence = files, is_sequence
+        self._sizes = [file.stat().st_size if file.exists() else 0 for file in files]
+        self._hash = functools.lru_cache(maxsize=1)(self._hash_of_first)
+
+    @classmethod
+    def of(cls, given: Input | None) -> "Fingerprint":
+        """A stream has no files, and so no fingerprint."""
+        if not isinstance(given, Path):
+            return cls([])
+        if given.is_dir():
+            return cls(list_files(given, IMAGE_SUFFIXES), is_sequence=True)
+        if not given.is_file():
+            problem = "is not a regular file" if given.exists() else "does not exist"
+            raise InputError(f"{given} {problem}.")
+        return cls([given])
+
+    def up_to(self, frames: int) -> str | None:
+        """Returns the fingerprint of what the first `frames` frames are read from."""
+        if not self._is_sequence:
+            return self._hash(len(self.files)) if self.files else None
+        count = min(frames, len(self.files))
+        return f"{count}:{self._hash(count)}"
+
+    def matches(self, stored: str | None) -> bool:
+        """Returns whether this input gave the `stored` fingerprint."""
+        return bool(stored) and str(stored).endswith(self._hash(self._count(stored)))
+
+    def has_grown(self, stored: str | None, limit: int | None) -> bool:
+        """Returns whether images, within `limit`, have been added since `stored` was taken."""
+        return self._count(stored) < len(self.files[:limit])
+
+    def _count(self, stored: str | None) -> int:
+        count, colon, _ = (stored or "").partition(":")
+        return int(count) if colon and count.isdecimal() else len(self.files)
+
+    def _hash_of_first(self, count: int) -> str:
+        sizes = self._sizes[:count]
+        digest = hashlib.sha256(str(sizes).encode())
+        for file, size in list(zip(self.files, sizes, strict=False))[:: count // _SAMPLES + 1]:
             # From the end, where an archive keeps its checksums.
-            for end in range(size, 0, -max(size * len(files) // _SAMPLES, _SAMPLE_BYTES)):
-                content.seek(max(end - _SAMPLE_BYTES, 0))
-                digest.update(content.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+            for end in range(size, 0, -max(size * count // _SAMPLES, _SAMPLE_BYTES)):
+                with file.open("rb") as content:
+                    content.seek(max(end - _SAMPLE_BYTES, 0))
+                    digest.update(content.read(_SAMPLE_BYTES))
+        return digest.hexdigest()

@@ -27,5 +27,6 @@ class Options:
     score_scale: ScoreScale | None = None
     image_size: tuple[int, int] | None = None
     coco_labels: Path | None = None
+    first_frame: int | None = None
     resume: bool = False
     overwrite: bool = False

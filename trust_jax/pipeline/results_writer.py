@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,10 +11,10 @@ import numpy as np
 import orjson
 from jaxtyping import Float
 
+from trust_jax.data.growing_array import GrowingArray, open_records
 from trust_jax.data.storage import sync
 from trust_jax.errors import InputError
 from trust_jax.pipeline import results, thresholds
-from trust_jax.pipeline.growing_array import GrowingArray, open_records
 from trust_jax.pipeline.steps import Step
 from trust_jax.types import Detections
 
@@ -40,9 +41,18 @@ class ResultsWriter:
         self._timeline = _open_timeline(folder, start)
         self._lines = (folder / results.DETECTIONS).open("ab")
         self._lines.truncate(line_bytes)
+        self._frames = (folder / results.FRAMES).open("ab")
+        if start and not self._frames.tell():  # Version 1 did not describe its frames.
+            self._frames.write(b"{}\n" * start)
+            self._frames.flush()
+        self._frames.truncate(_length_of_lines(folder / results.FRAMES, start))
 
-    def write(self, step: Step) -> np.ndarray:
-        """Adds the next frame, and returns its `BOX` records that reach their threshold."""
+    def write(self, step: Step, **frame: object) -> np.ndarray:
+        """Adds the next frame, and returns its `BOX` records that reach their threshold.
+
+        `frame` has its `size` and its `file`, if they are known.
+        """
+        self._frames.write(json.dumps(frame).encode() + b"\n")
         detections = step.detections
         rows, is_shown = _kept_rows(detections, self._thresholds)
         boxes = np.empty(len(rows), results.BOX)
@@ -69,11 +79,12 @@ class ResultsWriter:
     def commit(self) -> None:
         """Puts everything written so far on disk."""
         sync(self._lines)
+        sync(self._frames)
         self._boxes.commit()
         self._timeline.commit()
 
     def close(self) -> None:
-        with contextlib.closing(self._boxes), contextlib.closing(self._timeline):
+        with contextlib.closing(self._boxes), contextlib.closing(self._timeline), self._frames:
             self._lines.close()
 
     def _line(self, time: float, shown: np.ndarray) -> bytes:

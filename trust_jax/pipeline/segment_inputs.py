@@ -11,6 +11,7 @@ from trust_jax.data.masks import LabelScheme, Mask, label_files, list_samples, r
 from trust_jax.data.video import open_video
 from trust_jax.errors import InputError
 from trust_jax.models.segmenter import SegmenterSpec
+from trust_jax.pipeline.inputs import Fingerprint
 from trust_jax.pipeline.progress import progress
 from trust_jax.types import Image
 
@@ -42,8 +43,11 @@ class Stills:
     fps = None
 
     def __init__(self, path: Path, labels: Path | None, limit: int | None) -> None:
-        self._samples = list_samples(path, labels)[:limit]
-        self.total = len(self._samples)
+        samples = list_samples(path, labels)
+        self._samples = samples[:limit]
+        self.total, self.names = len(self._samples), [sample.name for sample in self._samples]
+        self.label_files = [sample.labels for sample in samples if sample.labels]
+        self.fingerprint = Fingerprint([sample.image for sample in samples], is_sequence=True)
         missing = [sample.image for sample in self._samples if not sample.labels]
         if labels and len(missing) == self.total:
             raise InputError(f"None of the first {self.total} images has labels in {labels}.")
@@ -55,8 +59,8 @@ class Stills:
         for _ in progress(self.read(scheme), self.total, "Checking", unit="image"):
             pass
 
-    def read(self, scheme: LabelScheme) -> Iterator[Picture]:
-        return (Picture(sample.name, 0.0, *sample.read(scheme)) for sample in self._samples)
+    def read(self, scheme: LabelScheme, start: int = 0) -> Iterator[Picture]:
+        return (Picture(sample.name, 0.0, *sample.read(scheme)) for sample in self._samples[start:])
 
 
 class Frames:
@@ -64,15 +68,15 @@ class Frames:
 
     def __init__(self, path: Path, labels: Path | None, limit: int | None) -> None:
         video = open_video(path)
-        first = next(video.frames)
-        self._shape = first[1].shape[:2]
-        self._frames = itertools.islice(itertools.chain([first], video.frames), limit)
-        self.fps = video.fps
+        self._path, self._limit, self._shape = path, limit, next(video.frames)[1].shape[:2]
+        self.fps, self.fingerprint = video.fps, Fingerprint.of(path)
         self.total = min(filter(None, (video.num_frames, limit)), default=None)
+        self.names = [f"{index:06d}" for index in range(self.total or 1)]
         self._labels: dict[int, Path] = {}
         for stem, file in (label_files(labels) if labels else {}).items():
             if stem.isdecimal() and self._labels.setdefault(int(stem), file) != file:
                 raise InputError(f"{file} and {self._labels[int(stem)]} label the same frame.")
+        self.label_files = list(self._labels.values())
         if video.num_frames in self._labels and 0 not in self._labels:
             raise InputError(
                 f"{self._labels[video.num_frames]} is past the last frame: frames count from 0."
@@ -86,8 +90,9 @@ class Frames:
         for file in self._labels.values():
             read_mask(file, scheme, self._shape)
 
-    def read(self, scheme: LabelScheme) -> Iterator[Picture]:
-        for index, (time, image) in enumerate(self._frames):
+    def read(self, scheme: LabelScheme, start: int = 0) -> Iterator[Picture]:
+        frames = enumerate(open_video(self._path).frames)
+        for index, (time, image) in itertools.islice(frames, start, self._limit):
             file = self._labels.get(index)
             labels = read_mask(file, scheme, image.shape[:2]) if file else None
             yield Picture(f"{index:06d}", time, image, labels)

@@ -1,9 +1,9 @@
 """Pictures and recordings behind one interface: a stream of a method's answers."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +15,8 @@ from trust_jax.data.video import open_video
 from trust_jax.detection.methods import METHODS
 from trust_jax.detection.smoothing import unstack
 from trust_jax.errors import InputError
-from trust_jax.pipeline.inputs import note_missing_times
-from trust_jax.pipeline.interruption import until_interrupted
+from trust_jax.pipeline.inputs import frame_names, note_missing_times
+from trust_jax.pipeline.interruption import between_frames
 from trust_jax.pipeline.options import Options
 from trust_jax.pipeline.prefetch import prefetch
 from trust_jax.pipeline.replay import replay
@@ -36,6 +36,7 @@ class PictureSource:
         frames, self.fps, declared = open_video(given, fps=options.fps)
         self._stream = frames if isinstance(given, Stream) else None
         self.num_frames = min(filter(None, (declared, options.max_frames)), default=None)
+        self.frame_names, self.first_image_id = frame_names(given), None
         by_default = METHODS[options.method].exposure
         exposure = by_default if options.exposure is None else options.exposure
         self.origin = options.detector.origin()._replace(exposure=exposure)
@@ -45,6 +46,10 @@ class PictureSource:
         spec = self._detector().spec
         return dataclasses.replace(spec, score_scale=self._options.score_scale or spec.score_scale)
 
+    @property
+    def revision(self) -> str:
+        return self._detector().revision
+
     def frames(self) -> Iterator[tuple[float, Image]]:
         """Decodes the input from its start, or a stream from where it is."""
         frames = self._stream or open_video(self._input, fps=self._options.fps).frames
@@ -53,7 +58,6 @@ class PictureSource:
     def steps(self, adapter: Adapter, state: Any, start: int) -> Generator[Step, None, None]:
         """Yields from frame `start` on. A file's decoding, the network and the caller overlap."""
         note_missing_times(self._input, self._options.fps)
-        guard = until_interrupted if self._stream else contextlib.nullcontext
         ahead = 0 if self._stream else 2  # A live frame that is fetched early grows old.
 
         def adapted(frames: Iterator[tuple[float, Image]], state: Any) -> Iterator[Step]:
@@ -68,7 +72,8 @@ class PictureSource:
                 state, detections = adapter.step(state, outputs)
                 yield Step(time, outputs.scores, _lighter(detections), image, state)  # type: ignore[arg-type]
 
-        with guard(self.frames()) as frames:
+        frames = self.frames()
+        with between_frames(frames, ends=True) if self._stream else nullcontext(frames) as frames:
             for step in prefetch(adapted(frames, state), ahead):
                 scores, detections = jax.device_get((step.detector_scores, step.detections))
                 yield step._replace(detector_scores=scores, detections=detections)
@@ -85,6 +90,7 @@ class RecordingSource:
             classes=options.detector.classes,
             image_size=options.image_size,
             labels=options.coco_labels,
+            first_frame=options.first_frame,
         )
         if options.exposure not in (None, recording.origin.exposure):
             raise InputError(
@@ -93,7 +99,13 @@ class RecordingSource:
             )
         self._recording = recording.head(options.max_frames).detect_every(options.detect_every)
         self.spec, self.fps, self.origin = recording.spec, recording.fps, recording.origin
-        self.num_frames = len(self._recording)
+        self.num_frames, self.revision = len(self._recording), recording.origin.revision
+        self.frame_names, self.first_image_id = recording.frame_names, recording.first_image_id
+
+    def size_of(self, frame: int) -> dict[str, list[int]]:
+        """Returns a frame's size for frames.jsonl, unless it was guessed."""
+        size = [round(side) for side in self._recording.image_sizes[frame].tolist()]
+        return {"size": size} if self._recording.has_image_size else {}
 
     def steps(self, adapter: Adapter, state: Any, start: int) -> Generator[Step, None, None]:
         """Yields from frame `start` on, scanning the next chunk while the consumer writes."""

@@ -27,6 +27,7 @@ class DetectorChoice:
     size: int | None = None
     dtype: str = "float32"
     tile_size: int | None = None
+    revision: str | None = None
 
     def origin(self) -> Origin:
         """Returns what a recording or a run notes of this detector."""
@@ -34,8 +35,8 @@ class DetectorChoice:
             from trust_jax.models.detector import DEFAULT_MODEL  # Late: a replay needs no flax.
 
             name = DEFAULT_MODEL
-        if name and Path(name).exists():
-            name = str(Path(name).resolve())
+        if name and (folder := Path(name).expanduser()).exists():
+            name = str(folder.resolve())
         return Origin(name, self.size or 0, self.dtype, tile_size=self.tile_size or 0)
 
     def load(self) -> "Detector":
@@ -43,7 +44,12 @@ class DetectorChoice:
 
         model = self.origin().detector
         return load_detector(
-            model, self.classes, size=self.size, dtype=self.dtype, tile_size=self.tile_size
+            model,
+            self.classes,
+            size=self.size,
+            dtype=self.dtype,
+            tile_size=self.tile_size,
+            revision=self.revision,
         )
 
 

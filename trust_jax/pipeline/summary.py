@@ -3,7 +3,7 @@
 import csv
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ import orjson
 from jaxtyping import Float
 
 from trust_jax.data.class_names import abridged
+from trust_jax.data.growing_array import open_records, read_blocks
 from trust_jax.data.storage import atomic_write, read_json_object
 from trust_jax.pipeline import results
-from trust_jax.pipeline.growing_array import open_records, read_blocks
 from trust_jax.pipeline.thresholds import shown, thresholds_of
 
 VERSION = 1
@@ -33,7 +33,7 @@ _TALLY = np.dtype(
 )
 
 
-def write_summary(folder: Path, run: Mapping[str, Any]) -> None:
+def write_summary(claim: Callable[[str], Path], folder: Path, run: Mapping[str, Any]) -> None:
     """Summarises a run's files, holding one row for each track and nothing for each frame."""
     from trust_jax.pipeline.summary_plot import plot_summary  # Late: matplotlib is slow to import.
 
@@ -57,12 +57,12 @@ def write_summary(folder: Path, run: Mapping[str, Any]) -> None:
         "per_class": dict(sorted(classes.items(), key=lambda item: -item[1]["tracks"])),
         "confidence": _confidence(folder, run["frames"]),
     }
-    _write_tracks(folder / results.TRACKS, tracks, names, first, last)
-    with atomic_write(folder / results.SUMMARY) as file:
+    _write_tracks(claim(results.TRACKS), tracks, names, first, last)
+    with atomic_write(claim(results.SUMMARY)) as file:
         file.write(orjson.dumps(summary, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
     # Among the input's own frames, the plot would be read as one more.
     if os.path.realpath(run["input"]) != os.path.realpath(folder):
-        with atomic_write(folder / results.PLOT) as file:
+        with atomic_write(claim(results.PLOT)) as file:
             plot_summary(summary, run["method"], file)
 
 

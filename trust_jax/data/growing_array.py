@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 from trust_jax.data.storage import sync
 from trust_jax.errors import InputError
 
-_BLOCK = 2**16
+_BLOCK_BYTES = 2**21
 
 
 class GrowingArray:
@@ -45,14 +45,14 @@ class GrowingArray:
         sync(self._file)
 
 
-def open_records(path: Path, dtype: np.dtype) -> np.memmap:
+def open_records(path: Path, dtype: np.dtype | None = None) -> np.memmap:
     """Maps the records into memory, without reading them."""
     try:
         records = npy.open_memmap(path, "r")
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is missing or damaged: {error}") from error
-    if records.dtype != dtype or records.ndim != 1:
-        raise InputError(f"{path} was not written by `trust-jax detect`.")
+    if (dtype is not None and records.dtype != dtype) or records.ndim != 1:
+        raise InputError(f"{path} was not written by trust-jax.")
     return records
 
 
@@ -60,5 +60,6 @@ def read_blocks(path: Path, dtype: np.dtype, count: int) -> Iterator[np.ndarray]
     """Yields the first `count` records. Unlike a mapped file's, they leave memory once used."""
     with path.open("rb") as file:
         file.seek(open_records(path, dtype).offset)
-        for first in range(0, count, _BLOCK):
-            yield np.fromfile(file, dtype, min(_BLOCK, count - first))
+        length = max(_BLOCK_BYTES // dtype.itemsize, 1)
+        for first in range(0, count, length):
+            yield np.fromfile(file, dtype, min(length, count - first))
