@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.pipeline.fakes import contents, read_lines, served, squares, write_video
+from tests.pipeline.fakes import contents, piped, read_lines, served, squares, write_video
 from trust_jax import load_recording, read_video
 from trust_jax.pipeline.interruption import between_frames
 
@@ -54,6 +54,19 @@ def test_ctrl_c_ends_the_wait_for_a_silent_camera_and_a_second_one_raises():
         assert list(frames) == ["first"]
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
+
+
+def test_a_stream_that_is_cut_short_keeps_its_frames_and_fails(cli, detect):
+    whole = write_video(Path("v.mkv"), squares(40)).read_bytes()
+    Path("v.mkv").write_bytes(whole[: len(whole) * 3 // 5])
+    for command, out in ("detect", "out"), ("record", "r.npz"):
+        with piped(Path("v.mkv")) as pipe:
+            status, error = cli(command, pipe, f"--out={out}", "--model=squares")
+        pipe.unlink()
+        assert status == 1 and "stopped after" in error and f"are in {out}" in error
+    run, recording = json.loads((OUT / "run.json").read_text()), load_recording("r.npz")
+    assert 0 < run["frames"] == len(read_lines(OUT)) == len(recording) < 40
+    assert not run["complete"] and not recording.complete
 
 
 def test_a_password_reaches_no_file_and_no_message(cli, detect, caplog):

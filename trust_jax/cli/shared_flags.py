@@ -91,11 +91,12 @@ def define_frame_flags() -> None:
         "fps", lambda fps: fps is None or 0.001 <= fps <= 10_000, "must be from 0.001 to 10,000."
     )
     flags.DEFINE_bool("every_frame", False, "Make a live stream wait, so that no frame is dropped.")
+    flags.DEFINE_bool("live", False, "Treat a pipe or URL as a camera: take its newest frame.")
 
 
 def inputs(arguments: list[str]) -> list[Input]:
     """Returns the files and streams that a command with `define_frame_flags` was given."""
-    found = [parse_input(argument, FLAGS.every_frame) for argument in arguments]
+    found = [parse_input(argument, FLAGS.every_frame, FLAGS.live) for argument in arguments]
     for path in found:
         if isinstance(path, Path) and not path.exists():
             raise InputError(f"{path} does not exist.")

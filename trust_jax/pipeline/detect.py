@@ -25,6 +25,7 @@ from trust_jax.pipeline.sources import PictureSource, RecordingSource, Source
 from trust_jax.pipeline.streaming import DetectorChoice
 from trust_jax.pipeline.thresholds import spelled_as
 from trust_jax.pipeline.writing import write_results
+from trust_jax.settings import upgraded_settings
 
 logger = logging.getLogger(__name__)
 
@@ -110,8 +111,8 @@ def _run(
     defaults = {}
     if earlier := folder.resumed():  # It keeps the defaults that it began with, across an upgrade.
         known = settings_of(make_adapter(options.method, **options.settings).init(spec))
-        taken = known.keys() & earlier["settings"].keys() - set(earlier["given_settings"])
-        defaults = {name: earlier["settings"][name] for name in taken}
+        taken = {k: v for k, v in earlier["settings"].items() if k not in earlier["given_settings"]}
+        defaults = {k: v for k, v in upgraded_settings(taken, known).items() if k in known}
     adapter = make_adapter(options.method, **{**defaults, **options.settings})
     state = adapter.init(spec)
     settings = settings_of(state)

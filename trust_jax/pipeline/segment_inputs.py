@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from trust_jax.data.images import IMAGE_SUFFIXES
+from trust_jax.data.images import IMAGE_SUFFIXES, ToneMap, read_image
 from trust_jax.data.masks import LabelScheme, Mask, label_files, list_samples, read_mask
 from trust_jax.data.video import open_video
 from trust_jax.errors import InputError
@@ -60,7 +60,12 @@ class Stills:
             pass
 
     def read(self, scheme: LabelScheme, start: int = 0) -> Iterator[Picture]:
-        return (Picture(sample.name, 0.0, *sample.read(scheme)) for sample in self._samples[start:])
+        tone_map = ToneMap()  # It follows the sequence, so it sees the images before `start` too.
+        for index, (name, path, label_file) in enumerate(self._samples):
+            image = read_image(path, tone_map)
+            if index >= start:
+                labels = read_mask(label_file, scheme, image.shape[:2]) if label_file else None
+                yield Picture(name, 0.0, image, labels)
 
 
 class Frames:
