@@ -1,152 +1,157 @@
-"""Measures what the exposure stage gains under drift, and what it costs on clear video.
+"""Measures what the detectors' exposure stage does to DETR on real weather.
 
-python -m experiments.exposure --data=CLIPS --model=facebook/detr-resnet-50 --size=480
+    python -m experiments.exposure --data=WEATHER
 
-Each recording of --data is made again with the stage on, unless --exposed already holds it.
+Each folder of WEATHER has images/ and a COCO labels.json with the classes vehicle and person. It is
+either a drive at one frame a second, named like night-10082223, or unrelated stills, named like
+fog. The constants were chosen on --split=tuning: the first two drives of each condition, and the
+stills at even places.
 """
 
-import dataclasses
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import hashlib
+import io
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from absl import flags
-from matplotlib.figure import Figure
+import PIL.Image
+from absl import app, flags
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
-from experiments import study
-from trust_jax.cli import shared_flags
-from trust_jax.data.dataset import LabelledRecording
-from trust_jax.data.video import Video, open_video
-from trust_jax.detection.methods import DEFAULT_METHOD, make_adapter
-from trust_jax.errors import InputError
-from trust_jax.evaluation.bootstrap import paired_interval
-from trust_jax.evaluation.report import TITLES, markdown, summarise
+from experiments.reference_detector import ReferenceDetector
+from trust_jax.evaluation.report import markdown
 from trust_jax.filters import exposure
-from trust_jax.pipeline.record import record_many
-from trust_jax.pipeline.record_inputs import Edits
-from trust_jax.pipeline.streaming import DetectorChoice
+from trust_jax.models.checkpoint import Checkpoint
+from trust_jax.models.detector import load_detector
+from trust_jax.types import Image
 
-FLAGS = flags.FLAGS
-
-_BASELINE = "vanilla"
-_TUNING_CLIPS = ("kitti-0005", "mot15-tud-campus", "pets09")
-
-_Scores = Mapping[str, Mapping[str, Mapping[str, Any]]]
-"""By column, then video, then metric."""
+_MODEL, _SHORT_SIDE = "facebook/detr-resnet-50", 512
+_CATEGORIES = {"car": 1, "truck": 1, "bus": 1, "person": 2}
+_TUNING_DRIVES = 2
+_RESAMPLES = 1000
 
 
-def _study() -> study.Output:
-    if not Path(FLAGS.data, "clips").expanduser().is_dir():
-        raise InputError(f"{FLAGS.data} has no clips folder. Choose another with --data.")
-    plain = study.load_data()
-    changed = {video.name: _count_changed(video) for video in plain.videos if not _drift(video)}
-    # Untouched frames give the same outputs, so such a clip needs no second recording.
-    exposed = plain._replace(
-        videos=[v if changed.get(v.name) == 0 else _with_exposure(v) for v in plain.videos]
-    )
-    benchmarks = {"": plain.benchmark(), " + exposure": exposed.benchmark()}
-    scores = {
-        method + suffix: summarise(benchmark.score(make_adapter(method)))["per_video"]
-        for method in (_BASELINE, DEFAULT_METHOD)
-        for suffix, benchmark in benchmarks.items()
-    }
-    sections = ["# The exposure stage", f"The drift is synthetic. {plain.describe()}"]
-    for metric in ("map50", "map"):
-        sections += [f"## {TITLES[metric]}", *_tables(plain.videos, scores, metric)]
-    sections.append(markdown(["Clear video", "Frames changed"], changed.items()))
-    details = {"data": plain.describe(), "scores": scores, "changed_frames": changed}
-    return study.Output("\n\n".join(sections), details, _plot(scores))
+class Example(NamedTuple):
+    """An image before and after the stage, with its COCO annotations."""
+
+    plain: Image
+    corrected: Image
+    annotations: list[dict[str, Any]]
 
 
-def _drift(video: LabelledRecording) -> str | None:
-    condition = video.name.removeprefix(video.clip).removeprefix(".")
-    return None if condition in ("", "clear") else condition
+def read_conditions(root: Path, tuning: bool) -> Iterator[tuple[str, list[Example]]]:
+    """Yields each condition's name and its images in one of the two splits."""
+    conditions = defaultdict(list)
+    for path in sorted(root.glob("*/labels.json")):
+        conditions[path.parent.name.split("-")[0]].append(path.parent)
+    for name, folders in conditions.items():
+        if len(folders) == 1:
+            yield name, _read(folders[0], slice(0 if tuning else 1, None, 2))
+        else:
+            drives = folders[:_TUNING_DRIVES] if tuning else folders[_TUNING_DRIVES:]
+            yield name, [example for drive in drives for example in _read(drive, slice(None))]
 
 
-def _open(video: LabelledRecording) -> Video:
-    path = Path(FLAGS.data, "clips", video.clip, "video.mp4").expanduser()
-    return Edits(drift=_drift(video)).apply(functools.partial(open_video, path))
-
-
-def _open_corrected(video: LabelledRecording) -> Video:
-    opened = _open(video)
-    return opened._replace(frames=exposure.corrected(opened.frames, **exposure.FOR_DETECTORS))
-
-
-def _count_changed(video: LabelledRecording) -> int:
-    pairs = zip(_open(video).frames, _open_corrected(video).frames, strict=True)
-    return sum(not np.array_equal(before, after) for (_, before), (_, after) in pairs)
-
-
-def _with_exposure(video: LabelledRecording) -> LabelledRecording:
-    folder = Path(FLAGS.exposed or Path(FLAGS.out, "exposure_recordings")).expanduser()
-    if FLAGS.record:
-        choice = _same_detector(video)
-        origin = choice.origin()._replace(edits=str(Edits(drift=_drift(video))), exposure=True)
-        streams = {video.name: functools.partial(_open_corrected, video)}
-        record_many(_load(choice), streams, folder, origin)
-    return video._replace(path=folder / f"{video.name}.npz")
-
-
-def _same_detector(video: LabelledRecording) -> DetectorChoice:
-    """Returns the detector that made `video`: any other would spoil the comparison."""
-    recording = video.load()
-    origin, classes = recording.origin, recording.spec.class_names
-    if origin.exposure:
-        raise InputError(f"{video.path} is no baseline. Record it with --noexposure.")
-    if origin.detector:
-        size, tile_size = origin.size or None, origin.tile_size or None
-        return DetectorChoice(origin.detector, classes, size, origin.dtype, tile_size)
-    if not FLAGS["model"].present:
-        raise InputError(f"{video.path} names no detector. Give the --model and --size it had.")
-    return dataclasses.replace(shared_flags.detector_choice(), classes=classes)
-
-
-_load = functools.cache(DetectorChoice.load)
-
-
-def _tables(videos: Sequence[LabelledRecording], scores: _Scores, metric: str) -> list[str]:
-    """Returns each video's scores, and the mean gains of groups of videos."""
-    rows = {
-        v.name: np.array([column[v.name][metric] for column in scores.values()]) for v in videos
-    }
-    drifted = [video for video in videos if _drift(video)]
-    groups = {
-        "All drift": drifted,
-        "Held-out clips": [video for video in drifted if video.clip not in _TUNING_CLIPS],
-        "Tuning clips": [video for video in drifted if video.clip in _TUNING_CLIPS],
-    }
-    for video in videos:
-        groups.setdefault(_drift(video) or "clear", []).append(video)
-
-    def gains(members: Sequence[LabelledRecording]) -> list[str]:
-        baseline, *others = np.transpose([rows[video.name] for video in members])
-        clips = [video.clip for video in members]
-        return [str(paired_interval(other - baseline, clips)) for other in others]
-
-    means = [[name, len(members), *gains(members)] for name, members in groups.items() if members]
+def _read(folder: Path, part: slice) -> list[Example]:
+    labels = json.loads((folder / "labels.json").read_bytes())
+    entries = labels["images"][part]
+    images = [np.asarray(PIL.Image.open(folder / "images" / e["file_name"])) for e in entries]
+    corrected = exposure.corrected(enumerate(images), **exposure.FOR_DETECTORS)
     return [
-        markdown(["Video", *scores], [[name, *row] for name, row in rows.items()]),
-        markdown([f"Gain over {_BASELINE} [95%]", "Videos", *list(scores)[1:]], means),
+        Example(image, after, [a for a in labels["annotations"] if a["image_id"] == entry["id"]])
+        for entry, image, (_, after) in zip(entries, images, corrected, strict=True)
     ]
 
 
-def _plot(scores: _Scores) -> Figure:
-    names = list(scores[_BASELINE])
-    figure = Figure(figsize=(8, 2 + 0.3 * len(names)), layout="constrained")
-    axes = figure.subplots()
-    for (title, column), marker in zip(scores.items(), "|ox+", strict=False):
-        axes.plot([column[name]["map50"] for name in names], names, marker, label=title)
-    axes.set(xlabel=TITLES["map50"], title="The exposure stage under synthetic drift")
-    axes.invert_yaxis()
-    figure.legend(loc="outside lower center", ncols=2)
-    return figure
+@functools.cache
+def _detector() -> ReferenceDetector:
+    """transformers' DETR, which equals ours but need not compile for each of a hundred sizes."""
+    sides = load_detector(_MODEL, size=_SHORT_SIDE).preprocessor.target_shape  # Also downloads it.
+    detector = ReferenceDetector(Checkpoint(_MODEL).folder, list(_CATEGORIES))
+    detector.images.size = type(detector.images.size)(
+        shortest_edge=sides.short, longest_edge=sides.long
+    )
+    return detector
+
+
+def detect(cache: Path, image: Image) -> np.ndarray:
+    """Returns rows of x, y, width, height, score and category. Equal pixels share one pass."""
+    path = cache / f"{hashlib.sha256(image.tobytes()).hexdigest()}.npy"
+    if not path.exists():
+        found = _detector()(image)
+        corners, sizes = found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]
+        categories = np.array(list(_CATEGORIES.values()))[found.class_probs.argmax(-1)]
+        np.save(path, np.column_stack([corners, sizes, found.scores, categories]))
+    return np.load(path)
+
+
+def scorer(examples: list[Example], found: list[np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns a function from a choice of examples to pycocotools' AP@0.5 of each category."""
+    categories, truth = sorted(set(_CATEGORIES.values())), COCO()
+    boxes = [box | {"image_id": i} for i, e in enumerate(examples) for box in e.annotations]
+    truth.dataset = {
+        "images": [{"id": index} for index in range(len(examples))],
+        "categories": [{"id": category} for category in categories],
+        "annotations": [box | {"id": number} for number, box in enumerate(boxes, 1)],
+    }
+    rows = np.concatenate([np.insert(boxes, 0, i, axis=1) for i, boxes in enumerate(found)])
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth.createIndex()
+        coco = COCOeval(truth, truth.loadRes(rows), "bbox")
+        coco.params.iouThrs, coco.params.maxDets = np.array([0.5]), [100]
+        coco.params.areaRng = coco.params.areaRng[:1]
+        coco.evaluate()
+    matches = np.reshape(coco.evalImgs, (len(categories), -1))
+
+    def score(chosen: np.ndarray) -> np.ndarray:
+        coco.evalImgs = matches[:, chosen].ravel().tolist()
+        with contextlib.redirect_stdout(io.StringIO()):
+            coco.accumulate()
+        return 100 * coco.eval["precision"][0, :, :, 0, 0].mean(0)
+
+    return score
+
+
+def compare(examples: list[Example], run: Callable[[Image], np.ndarray]) -> list[str]:
+    """Returns the images changed, and each category's AP with a paired bootstrap over images."""
+    count = len(examples)
+    changed = sum(not np.array_equal(e.plain, e.corrected) for e in examples)
+    if not changed:
+        return [f"0 of {count}", "the same", "the same"]
+    plain = scorer(examples, [run(example.plain) for example in examples])
+    corrected = scorer(examples, [run(example.corrected) for example in examples])
+    draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
+    intervals = np.percentile([corrected(draw) - plain(draw) for draw in draws], [2.5, 97.5], 0)
+    scores = zip(plain(np.arange(count)), corrected(np.arange(count)), *intervals, strict=True)
+    return [
+        f"{changed} of {count}",
+        *(
+            f"{a:.1f} to {b:.1f}: {b - a:+.1f} [{low:+.1f}, {high:+.1f}]"
+            for a, b, low, high in scores
+        ),
+    ]
+
+
+def main(_: list[str]) -> None:
+    root, cache = Path(flags.FLAGS.data).expanduser(), Path(flags.FLAGS.cache).expanduser()
+    cache.mkdir(parents=True, exist_ok=True)
+    rows = [
+        [name, *compare(examples, functools.partial(detect, cache))]
+        for name, examples in read_conditions(root, flags.FLAGS.split == "tuning")
+    ]
+    if not rows:
+        raise app.UsageError(f"No folder of {root} has a labels.json. Choose another with --data.")
+    print(markdown(["Condition", "Images changed", "Vehicles", "People"], rows))
 
 
 if __name__ == "__main__":
-    flags.DEFINE_string(
-        "exposed", None, "For the new recordings. Default: OUT/exposure_recordings."
-    )
-    study.run("exposure", _study)
+    flags.DEFINE_string("data", None, "The folder of labelled images.", required=True)
+    flags.DEFINE_enum("split", "held_out", ["held_out", "tuning"], "Which images to score.")
+    flags.DEFINE_string("cache", "out/experiments/exposure", "Keeps the detector's answers.")
+    app.run(main)

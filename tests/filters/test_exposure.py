@@ -76,11 +76,41 @@ def test_contrast_returns_where_fog_is_thick_whichever_way_it_deepens(axis):
     assert far.std() > 0.7 * near.std()  # One stretch for the whole picture leaves 0.54.
 
 
-def test_for_detectors_the_lift_starts_later_and_grows_with_the_darkness():
-    images = [as_bytes(light * scene()) for light in (0.35, 0.2, 0.1, 0.05)]
-    means = [once(image, **exposure.FOR_DETECTORS).mean() for image in images]
-    assert means[0] == images[0].mean() < once(images[0]).mean()
-    assert images[1].mean() < means[1] < means[2] < means[3]
+def bright_scene(ground, texture=0.0, thing=None, side=12):
+    """A plain or textured background, with a square of the colour `thing` on it."""
+    pixels = ground + texture * (scene() - 0.5)
+    if thing is not None:
+        pixels[61 : 61 + side, 83 : 83 + side] = thing
+    return as_bytes(pixels)
+
+
+BRIGHT_SCENES = {
+    "white background": bright_scene(1, 0, (0.8, 0.2, 0.2), 30),
+    "pale thing on white": bright_scene(0.96, 0, 0.7, 50),
+    "empty snow": bright_scene(0.88, 0.2),
+    "grey snow with a skier": bright_scene(0.72, 0.2, 0.1, 1),
+    "grey snow with a grey car": bright_scene(0.78, 0.1, 0.3),
+    "pale sky": bright_scene((0.65, 0.78, 0.92), 0.15, 0.6),
+    "deep blue sky": bright_scene((0.15, 0.35, 0.8), 0.1, 1),
+    "overcast sky with a bird": bright_scene(0.7, 0.15, 0.15, 2),
+    "overcast street": as_bytes(
+        np.where(np.arange(SHAPE[0])[:, None, None] < 30, 0.85, 0.1 + 0.45 * scene())
+    ),
+    "pencil on paper": as_bytes(np.where(scene()[..., :1] < 0.1, 0.45, np.full(SHAPE, 0.92))),
+}
+
+
+@pytest.mark.parametrize("name", BRIGHT_SCENES)
+def test_clean_bright_scenes_come_back_bit_for_bit(name):
+    for settings in ({}, exposure.FOR_DETECTORS, {"dark_level": 0.46}):  # The last: segmentation's.
+        np.testing.assert_array_equal(once(BRIGHT_SCENES[name], **settings), BRIGHT_SCENES[name])
+
+
+def test_for_detectors_darkness_is_left_alone_and_fog_is_not():
+    for light in (0.35, 0.2, 0.1, 0.03):
+        dark = as_bytes(light * scene())
+        np.testing.assert_array_equal(once(dark, **exposure.FOR_DETECTORS), dark)
+    assert once(FOGGY, **exposure.FOR_DETECTORS).std() > 3 * FOGGY.std()
 
 
 def test_the_tint_of_darkness_is_removed():
@@ -140,11 +170,12 @@ def test_unrelated_pictures_are_each_corrected_as_if_alone():
 @pytest.mark.parametrize(
     ("interval", "kept"), [(0.05, np.exp(-0.2)), (0.5, np.exp(-2)), (np.nan, np.exp(-0.4)), (-1, 0)]
 )
-def test_levels_are_forgotten_by_the_second(interval, kept):
+@pytest.mark.parametrize("start", [5.0, 4095.99, 200 * 86_400.0, 1.8e9])
+def test_levels_are_forgotten_by_the_second(start, interval, kept):
     paler = FOGGY + 1
-    before, _ = exposure.step(exposure.init(), FOGGY, 5.0)
-    alone, _ = exposure.step(exposure.init(), paler, 5.0)
-    after, _ = exposure.step(before, paler, 5.0 + interval)
+    before, _ = exposure.step(exposure.init(), FOGGY, start)
+    alone, _ = exposure.step(exposure.init(), paler, start)
+    after, _ = exposure.step(before, paler, start + interval)
     old, new = float(before.levels.white), float(alone.levels.white)
     assert new - old == pytest.approx(1 / 255, abs=1e-5)
     assert float(after.levels.white) == pytest.approx(kept * old + (1 - kept) * new, abs=1e-5)

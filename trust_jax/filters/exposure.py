@@ -1,4 +1,4 @@
-"""Undoes fog and darkness before a network sees the picture, and leaves good footage alone.
+"""Undoes dense fog and darkness before a network sees the image, and leaves good footage alone.
 
 Fog lays a veil over the scene that lifts its black level, most where the scene is far away.
 Darkness lowers the white level, crowds the tones near black and tints them. Each step measures
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, UInt8
 
 from trust_jax.errors import InputError
@@ -34,9 +33,14 @@ _MIN_GAMMA = 0.4
 _MAX_TINT = 1.4
 _SMOOTH_TILES = 0.6  # Enough to hide the tiles' edges.
 _BAND_ROWS = 40
+_MAX_FOG_BRIGHTNESS = 0.82  # Snow, paper and white backgrounds are brighter.
+_MAX_FOG_CHROMA = 0.15  # Sky, water and painted walls have more colour.
+_MAX_FOG_CONTRAST = 0.45  # How much darker than the median anything can be in dense fog.
+_DAYLIGHT_MEDIAN, _DAYLIGHT_WHITE = 0.2, 0.7  # Dusk can have a bright sky, but not both.
+_CLOCK_PERIOD = 4096.0  # Times wrap at this many seconds, so float32 resolves 0.25 ms for ever.
 
-FOR_DETECTORS = {"dark_level": 0.18, "dark_range": 0.15}
-"""Later and gentler in the dark: DETR loses nothing in dim light, but does to amplified noise."""
+FOR_DETECTORS = {"dark_level": 0.0}
+"""Fog only: lifting real darkness lowers a detector's accuracy."""
 
 
 class ExposureSettings(Settings):
@@ -69,7 +73,7 @@ class ExposureState(NamedTuple):
     Attributes:
         levels: The filtered estimate.
         layout: The last frame's tile means, which reveal a cut.
-        time: The last frame's.
+        time: The last frame's, modulo `_CLOCK_PERIOD`.
         strength: How much of the correction the last frame got; at 0 it came back untouched.
     """
 
@@ -90,17 +94,21 @@ def init(**settings: Any) -> ExposureState:
     return jax.tree.map(jnp.float32, ExposureState(chosen, levels, tiles, zero, zero))
 
 
-@jax.jit
 def step(
-    state: ExposureState, image: _Pixels | Image, time: ArrayLike | None = None
+    state: ExposureState, image: _Pixels | Image, time: float | Array | None = None
 ) -> tuple[ExposureState, _Pixels]:
     """Returns the next state and the corrected picture. `time` is in seconds."""
     if image.dtype != jnp.uint8 or image.shape[2:] != (3,) or not image.size:
         found = f"{image.dtype} {list(image.shape)}"
         raise InputError(f"An image must be a uint8 array [height, width, 3], not {found}.")
-    image, settings = jnp.asarray(image), state.settings
-    now = jnp.float32(math.nan if time is None else time)
-    samples, noise = _sample(image)
+    # Wrapped before `jit`, which would round a late time to float32.
+    return _step(state, image, math.nan if time is None else time % _CLOCK_PERIOD)
+
+
+@jax.jit
+def _step(state: ExposureState, image: _Pixels, time: Array) -> tuple[ExposureState, _Pixels]:
+    settings, now = state.settings, jnp.float32(time)
+    samples, noise, darkest = _sample(image)
     grey = _tiled(samples.mean(-1))
     layout = grey.mean(-1)
 
@@ -108,7 +116,7 @@ def step(
     levels = jax.tree.map(
         lambda old, new: (1 - weight) * old + weight * new,
         state.levels,
-        _measure(settings, samples, noise),
+        _measure(settings, samples, noise, darkest),
     )
     need = jnp.clip(jnp.maximum(levels.fog, levels.darkness), 0, 1)
     strength = need * _shows_a_scene(grey, noise**2 * _GRID**2 / math.prod(image.shape[:2]))
@@ -130,8 +138,10 @@ def corrected(
         yield time, np.asarray(pixels)
 
 
-def _sample(image: _Pixels) -> tuple[Float[Array, "side side 3"], Float[Array, ""]]:
-    """Returns the means of 2x2 patches between any black bars, and the noise's deviation."""
+def _sample(
+    image: _Pixels,
+) -> tuple[Float[Array, "side side 3"], Float[Array, ""], Float[Array, ""]]:
+    """Returns 2x2 patches' means, the noise's deviation and the darkest value, within any bars."""
     side = _GRID * _TILE
     centres = (np.arange(side, dtype=np.float32) + 0.5) / side
     rows, columns = ((centres * length).astype(np.int32) for length in image.shape[:2])
@@ -150,25 +160,44 @@ def _sample(image: _Pixels) -> tuple[Float[Array, "side side 3"], Float[Array, "
     )
     # The diagonal Haar detail is mostly noise, and the median passes over textured tiles.
     detail = _tiled(jnp.square((a - b - c + d) / 2).mean(-1)).mean(-1)
-    return (a + b + c + d) / 4, jnp.sqrt(jnp.median(detail))
+    # Every pixel counts here, as a bird or a skier can fall between the samples. The top and bottom
+    # tenths do not, as cameras print their captions there.
+    y, x = np.arange(len(image))[:, None], np.arange(3 * image.shape[1]) // 3
+    is_inner_row = (y >= top[side // 10]) & (y <= bottom[-1 - side // 10])
+    by_column = jnp.where(is_inner_row, image.reshape(len(image), -1), 255).min(0)
+    darkest = jnp.where((x >= left[1]) & (x <= right[-2]), by_column, 255).min() * _LEVEL
+    return (a + b + c + d) / 4, jnp.sqrt(jnp.median(detail)), darkest
 
 
 def _measure(
-    settings: ExposureSettings, samples: Float[Array, "side side 3"], noise: Float[Array, ""]
+    settings: ExposureSettings,
+    samples: Float[Array, "side side 3"],
+    noise: Float[Array, ""],
+    darkest: Float[Array, ""],
 ) -> Levels:
     """Returns one frame's own levels."""
-    darkest = _tiled(samples.min(-1)).min(-1)
-    floor = jnp.quantile(darkest, _OUTLIERS)
+    dark_channel = _tiled(samples.min(-1)).min(-1)
+    floor = jnp.quantile(dark_channel, _OUTLIERS)
     white = jnp.quantile(_tiled(samples.max(-1)).max(-1), 1 - _OUTLIERS)
     sparse = samples[1::4, 1::4]
     # Unlike the mean, this is fooled neither by deep shade at noon nor by a bright sky at dusk.
     brightness = jnp.quantile(sparse.mean(-1), 0.7)
-    fog = jnp.minimum((floor - settings.fog_level) / _HAND_OVER, 1)
-    darkness = jnp.minimum((settings.dark_level - brightness) / settings.dark_range, 1)
+    # Many clear scenes have a high black level too, so every sign of dense fog must be there.
+    median = jnp.median(sparse.mean(-1))
+    margins = [
+        jnp.minimum(floor, darkest) - settings.fog_level,
+        _MAX_FOG_CONTRAST - (median - darkest),
+        _MAX_FOG_BRIGHTNESS - median,
+        _MAX_FOG_CHROMA - jnp.median(jnp.ptp(sparse, axis=-1)),
+    ]
+    fog = jnp.minimum(jnp.stack(margins).min() / _HAND_OVER, 1)
+    daylight = jnp.minimum(median - _DAYLIGHT_MEDIAN, white - _DAYLIGHT_WHITE) / _HAND_OVER
+    darkness = (settings.dark_level - brightness) / settings.dark_range
+    darkness = jnp.minimum(darkness, 1 - jnp.maximum(daylight, 0))
 
     # The dark channel prior (He, Sun and Tang, 2009), over windows far larger than any object.
     veil = -jax.lax.reduce_window(
-        -darkest, -jnp.inf, jax.lax.max, (_VEIL_TILES,) * 2, (1, 1), "SAME"
+        -dark_channel, -jnp.inf, jax.lax.max, (_VEIL_TILES,) * 2, (1, 1), "SAME"
     )
     black = floor + jnp.maximum(fog, 0) * (_spread(veil, _GRID, _VEIL_TILES / 3) - floor)
 
@@ -188,6 +217,7 @@ def _weight_of_news(
 ) -> Float[Array, ""]:
     """Returns the filter's gain: it grows with the time passed, and is 1 at a cut."""
     interval = jnp.nan_to_num(now - state.time, nan=NOMINAL_INTERVAL)
+    interval -= _CLOCK_PERIOD * jnp.round(interval / _CLOCK_PERIOD)
     kept = jnp.where(interval > 0, jnp.exp(-interval / state.settings.memory_seconds), 0)
     contrast = jnp.minimum(layout.std(), state.layout.std()) + _LEVEL
     change = jnp.abs(layout - state.layout).mean() / contrast
