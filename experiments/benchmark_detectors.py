@@ -106,7 +106,9 @@ def run_in_peers_order(folder: Path, image: np.ndarray, dtype: str, order: np.nd
 
     @jax.jit
     def run(network: Any, frame: Any) -> dict:
-        tokens = network.tokenise(detector.preprocessor.normalise(frame.pixels))
+        tokens = network.tokenise(
+            detector.preprocessor.normalise(frame.pixels), detector.preprocessor.pad_size
+        )
         memory = network.encode(tokens, prompt=0)
         outputs = frame_outputs(network.decode(memory, order, prompt=0), frame)
         return outputs._asdict() | {"proposal_scores": network.proposals.scores(memory)}

@@ -3,12 +3,12 @@
 import json
 import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from experiments.reference_detector import ReferenceDetector
 from tests.models.helpers import assert_same_parameters, rewrite_tensors
 from trust_jax.errors import InputError
 from trust_jax.models.checkpoint import Checkpoint
@@ -49,7 +49,6 @@ def test_class_embeddings_that_overflow_are_refused(edited):
     [
         ("small-detr", {"model_type": "yolos"}, "model_type='yolos' is not supported"),
         ("small-detr", {"dilation": True}, "dilation=True is not supported"),
-        ("small-detr", {"auxiliary_loss": True}, "auxiliary_loss=True is not supported"),
         ("small-detr", {"backbone_config": {"layer_type": "basic"}}, "layer_type='basic'"),
         ("small-detr", {"d_model": "64"}, "d_model='64' is not valid"),
         ("small-detr", {"encoder_layers": 0}, "encoder_layers=0 is not valid"),
@@ -99,15 +98,6 @@ def test_pickles_are_refused(edited):
     assert "Pickled weights" in refusal(folder)
 
 
-def test_a_model_that_cannot_be_fetched_is_one_line(monkeypatch, tmp_path):
-    def refuse(*_, **__):
-        raise OSError("403 Forbidden.\nCannot access content.")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    assert "'some/model' is not a local folder and cannot be fetched" in refusal("some/model")
-    assert "not a folder with a config.json" in refusal(tmp_path)
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_sharded_half_precision_equals_its_float32_copy(edited, dtype):
     folder = edited("small-detr")
@@ -119,6 +109,19 @@ def test_sharded_half_precision_equals_its_float32_copy(edited, dtype):
 
     assert len(list(folder.glob("*.safetensors"))) > 1
     assert_same_parameters(load_detector(folder), whole)
+
+
+@pytest.mark.parametrize("shape", ["small", "small-detr"])
+def test_the_names_of_transformers_5_load_too(checkpoint, edited, shape):
+    folder = edited(shape)
+    ReferenceDetector(folder, ["car"]).model.save_pretrained(folder, save_original_format=False)
+    assert b"o_proj" in (folder / "model.safetensors").read_bytes()
+    assert_same_parameters(*(load_detector(path, ["car"]) for path in (folder, checkpoint(shape))))
+
+
+def test_a_trainer_s_folder_without_image_settings_says_what_to_save(edited):
+    (path := edited("small-detr") / "preprocessor_config.json").unlink()
+    assert "Save the image processor" in refusal(path.parent)
 
 
 @pytest.mark.parametrize("shape", ["small", "small-mm"])

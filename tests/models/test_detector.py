@@ -27,7 +27,8 @@ def test_detr_labels_match_in_any_case_and_come_back_as_typed(checkpoint):
 
 
 def test_outputs_carry_the_frames_size_and_time(detr, image):
-    timed, untimed = detr(image, 1.5), detr(image)
+    timed, untimed, late = detr(image, 1.5), detr(image), detr(image, 1e7 + 1 / 30)
+    assert float(late.time) + float(late.time_remainder) == pytest.approx(1e7 + 1 / 30, abs=1e-6)
     assert timed.image_size.tolist() == [117, 77]
     assert timed.time == 1.5 and np.isnan(untimed.time) and timed.observed
 

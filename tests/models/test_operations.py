@@ -7,6 +7,7 @@ import torch
 
 from trust_jax.filters.chunks import map_chunks
 from trust_jax.models.grounding_dino.deformable import Pyramid, sample
+from trust_jax.models.layers import crop_padding
 from trust_jax.models.winograd import WinogradConv
 
 
@@ -45,3 +46,11 @@ def test_chunks_cover_every_row(rows):
     a, b = np.random.default_rng(rows).integers(0, 99, (2, rows, 3))
     actual = map_chunks(lambda a, b: (a * b).sum(-1), a, b, chunk_size=4)
     np.testing.assert_array_equal(actual, (a * b).sum(-1))
+
+
+def test_padding_is_cropped_where_torch_would_mask_it():
+    for side, extra, stride in np.random.default_rng(0).integers(1, [900, 400, 65], (500, 3)):
+        cells, mask = -(-(side + extra) // stride), torch.arange(side + extra) < side
+        expected = torch.nn.functional.interpolate(mask[None, None, :, None].float(), (cells, 1))
+        cropped = crop_padding(np.zeros((cells, 1)), np.zeros((side, 1)), (side + extra, 1))
+        assert len(cropped) == expected.sum()

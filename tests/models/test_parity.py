@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+import transformers
 
 from experiments.random_checkpoints import write_random_checkpoint
 from experiments.reference_detector import ReferenceDetector
@@ -44,6 +45,22 @@ def test_detr(checkpoint, image, monkeypatch, formulation):
 
     assert detector.spec == DetectorSpec(tuple(LABELS), 20, 64, SATURATING)
     assert_same_answer(detector(image), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "classes"),
+    [("small-detr", {"auxiliary_loss": True}, LABELS), ("small", {}, PHRASES)],
+)
+def test_fine_tuned_with_padding(edited, image, shape, options, classes):
+    """The settings of transformers' run_object_detection.py, with padding on both sides."""
+    folder = edited(shape, **options)
+    (folder / "processor_config.json").unlink(missing_ok=True)
+    transformers.DetrImageProcessorPil(
+        size={"max_height": 120, "max_width": 120}, pad_size={"height": 150, "width": 171}
+    ).save_pretrained(folder)
+
+    expected = ReferenceDetector(folder, classes)(image)
+    assert_same_answer(load_detector(folder, classes)(image), expected)
 
 
 def test_detr_under_timm_names(checkpoint, edited, image):

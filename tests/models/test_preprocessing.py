@@ -28,6 +28,7 @@ def test_sizes_round_as_transformers_does():
         {},
         {"size": 50, "max_size": 70},
         {"size": {"height": 31, "width": 90}, "resample": 3},
+        {"size": {"max_height": 50, "max_width": 200}},
         {"do_resize": False, "image_mean": [0.5, 0.4, 0.1], "image_std": [0.3, 0.2, 1]},
         {"do_resize": False, "do_normalize": False, "rescale_factor": 0.01},
         {"do_resize": False, "do_rescale": False},
@@ -38,6 +39,13 @@ def test_pixels_match_transformers(image, options):
     ours = preprocessor(**options)
     actual = ours.normalise(ours.resize(image)).transpose(2, 0, 1)
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-5)
+
+
+def test_padding_needs_do_pad_and_gives_way_to_a_chosen_size():
+    padded = {"pad_size": {"height": 600, "width": 700}, "resample": None}
+    assert preprocessor(**padded).pad_size == (600, 700)
+    assert preprocessor(**padded, do_pad=False).pad_size == (0, 0)
+    assert preprocessor(480, **padded).pad_size == (0, 0)
 
 
 def test_settings_nested_in_a_processor_win_as_in_transformers(edited):
@@ -56,8 +64,9 @@ def test_size_replaces_the_short_side(size, shape):
 @pytest.mark.parametrize(
     "options",
     [
-        {"size": {"max_height": 9, "max_width": 9}},
-        {"pad_size": {"height": 900, "width": 900}},
+        {"size": {"max_height": 9}},
+        {"pad_size": {"height": 900}},
+        {"pad_size": {"height": 9000, "width": 9000}},
         {"image_std": [1, 0, 1]},
         {"resample": 9},
     ],

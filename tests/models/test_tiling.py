@@ -29,7 +29,7 @@ class ShadeFinder:
     def __init__(self):
         self.traces = 0
 
-    def __call__(self, image):
+    def __call__(self, image, pad_size):
         self.traces += 1
         shades = jnp.arange(1.0, SHADES + 1)
         masks = image[..., 0] == shades[:, None, None]
@@ -116,7 +116,8 @@ def test_every_row_is_one_of_transformers_on_the_picture_or_a_tile(checkpoint, i
     views = [reference(view) for view in (image, image[:, :77], image[:, 40:])]
     views[2].boxes[:, ::2] += 40
     boxes, scores, probs, features, *_ = map(np.concatenate, zip(*views, strict=True))
-    outputs = jax.device_get(load_detector(folder, classes, tile_size=77)(image))
+    outputs = jax.device_get(load_detector(folder, classes, tile_size=77)(image, 2**24 + 0.25))
+    assert (outputs.time, outputs.time_remainder) == (2**24, 0.25)
 
     rows = abs(outputs.features[:, None] - features).max(-1).argmin(1)
     assert len(set(rows)) == 20 and set(rows // 20) == {0, 1, 2}

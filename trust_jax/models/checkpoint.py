@@ -10,24 +10,17 @@ import functools
 import hashlib
 import os
 import re
-import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub
-import huggingface_hub.utils
 import numpy as np
 import safetensors
 from jax.typing import DTypeLike
 
 from trust_jax.errors import InputError
+from trust_jax.models import hub
 from trust_jax.models.config import Config
 
-_SETTINGS_FILES = ["*config.json", "tokenizer.json", "vocab.txt"]
-_WEIGHTS_FILE = "model.safetensors"
-_SHARD_INDEX = "model.safetensors.index.json"
-_WEIGHT_FILES = ["model*.safetensors", _SHARD_INDEX]
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
@@ -41,7 +34,7 @@ class Weights:
 
     dtype: DTypeLike
     _folder: Path
-    _files: dict[str, safetensors.safe_open]
+    _files: dict[str, tuple[safetensors.safe_open, str]]
     _unused: set[str]
     _prefix: str = ""
 
@@ -60,13 +53,14 @@ class Weights:
         name = self._prefix + name
         if name not in self._files:
             raise InputError(f"{self._folder}: tensor {name} is missing.")
-        header = self._files[name].get_slice(name)
+        file, stored_name = self._files[name]
+        header = file.get_slice(stored_name)
         if tuple(header.get_shape()) != shape or header.get_dtype() not in _FLOAT_TYPES:
             raise InputError(
                 f"{self._folder}: tensor {name} is {header.get_dtype()} {header.get_shape()}, "
                 f"but config.json implies floats of shape {list(shape)}."
             )
-        tensor = self._files[name].get_tensor(name).astype(np.float32, copy=False)
+        tensor = file.get_tensor(stored_name).astype(np.float32, copy=False)
         if not np.isfinite(tensor).all():
             raise InputError(f"{self._folder}: tensor {name} holds NaN or infinity.")
         self._unused.discard(name)
@@ -79,14 +73,27 @@ class Weights:
 
 
 class Checkpoint:
-    """A model in the format of transformers' `save_pretrained`, in a folder or on the hub."""
+    """A model in the format of transformers' `save_pretrained`, in a folder or on the hub.
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
-        path = Path(model).expanduser()
-        self._hub_id = None if path.exists() else str(model)
-        self.folder = _download(self._hub_id, _SETTINGS_FILES, revision) if self._hub_id else path
+    Args:
+        model: The folder, or the id on the hub.
+        revision: A commit, branch or tag on the hub. A folder ignores it.
+        model_types: What the caller can run, so that an error can name such models in the cache.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        model_types: Collection[str] = ("segformer",),
+    ) -> None:
+        # Unlike pathlib's, these two do not raise on an unknown user or an overlong name.
+        self.folder, self._model_types = Path(os.path.expanduser(model)), model_types  # noqa: PTH111
+        self._hub_id = None if os.path.exists(self.folder) else str(model)  # noqa: PTH110
+        if self._hub_id:
+            self.folder = hub.fetch(self._hub_id, revision, model_types, weights=False)
         if not (self.folder / "config.json").is_file():
-            raise InputError(f"Model {str(model)!r} is not a folder with a config.json.")
+            raise hub.not_a_model(str(model), model_types)
         self.config = Config.read(self.folder / "config.json")
 
     @functools.cached_property
@@ -94,7 +101,7 @@ class Checkpoint:
         """The commit on the hub or, for a folder, a digest of its weights and settings."""
         if self._hub_id:
             return self.folder.name
-        patterns, digest = _SETTINGS_FILES + _WEIGHT_FILES, hashlib.sha256()
+        patterns, digest = hub.SETTINGS_FILES + hub.WEIGHT_FILES, hashlib.sha256()
         for path in sorted({path for pattern in patterns for path in self.folder.glob(pattern)}):
             try:
                 with path.open("rb") as file:
@@ -109,11 +116,19 @@ class Checkpoint:
             processor = Config.read(path)
             if "image_processor" in processor:
                 return processor.section("image_processor")
-        return Config.read(self.folder / "preprocessor_config.json")
+        if not (path := self.folder / "preprocessor_config.json").exists():
+            raise InputError(
+                f"{self._hub_id or self.folder} has no {path.name}. Save the image processor that "
+                "the model was trained with into the same folder."
+            )
+        return Config.read(path)
 
     @contextlib.contextmanager
-    def weights(self, dtype: DTypeLike) -> Iterator[Weights]:
-        """Opens the tensors. On leaving, all of them must have been taken or skipped."""
+    def weights(self, dtype: DTypeLike, renames: dict[str, str] | None = None) -> Iterator[Weights]:
+        """Opens the tensors. On leaving, all of them must have been taken or skipped.
+
+        `renames` maps parts of the names that transformers 5 can save to the published ones.
+        """
         with contextlib.ExitStack() as open_files:
             files = {}
             for path in self._weight_files():
@@ -121,7 +136,11 @@ class Checkpoint:
                     file = open_files.enter_context(safetensors.safe_open(path, "numpy"))
                 except (OSError, safetensors.SafetensorError) as error:
                     raise InputError(f"Cannot read {path}: {error}") from error
-                files.update(dict.fromkeys(file.keys(), file))
+                for stored_name in file.keys():  # noqa: SIM118
+                    name = stored_name
+                    for new, old in (renames or {}).items():
+                        name = name.replace(new, old)
+                    files[name] = file, stored_name
             unused = set(files)
             yield Weights(dtype, self.folder, files, unused)
         if unused:
@@ -131,35 +150,12 @@ class Checkpoint:
             )
 
     def _weight_files(self) -> list[Path]:
-        if self._hub_id:  # Only now, so that an unsupported model is refused before its download.
-            _download(self._hub_id, _WEIGHT_FILES, self.revision)
-        if (self.folder / _WEIGHTS_FILE).is_file():
-            return [self.folder / _WEIGHTS_FILE]
-        if (self.folder / _SHARD_INDEX).is_file():
-            shards = Config.read(self.folder / _SHARD_INDEX).get("weight_map", dict[str, str]())
-            return sorted({self.folder / Path(str(name)).name for name in shards.values()})
+        # Fetched only now, so that an unsupported model is refused before its download.
+        if self._hub_id and not hub.is_complete(self.folder):
+            hub.fetch(self._hub_id, self.revision, self._model_types, weights=True)
+        if paths := hub.weight_files(self.folder):
+            return paths
         raise InputError(
-            f"{self._hub_id or self.folder} has no {_WEIGHTS_FILE}. Pickled weights (.bin, .pt) "
+            f"{self._hub_id or self.folder} has no model.safetensors. Pickled weights (.bin, .pt) "
             "can run code and are never read: save the model again as safetensors."
         )
-
-
-class _SlowDownloadBar(huggingface_hub.utils.tqdm):
-    """Stays hidden when the files are cached already."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"delay": 2})
-
-
-def _download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
-    try:
-        folder = huggingface_hub.snapshot_download(
-            hub_id, revision=revision, allow_patterns=patterns, tqdm_class=_SlowDownloadBar
-        )
-    except Exception as error:  # The client raises its own, its HTTP library's and OS errors.
-        reason = textwrap.shorten(str(error), 240)
-        raise InputError(
-            f"Model {hub_id!r} is not a local folder and cannot be fetched from the Hugging Face "
-            f"hub: {reason}"
-        ) from error
-    return Path(folder)

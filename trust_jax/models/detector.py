@@ -1,7 +1,6 @@
 """Loading a detector, and running it on frames."""
 
 import functools
-import math
 import os
 import unicodedata
 from collections.abc import Callable, Iterable
@@ -21,7 +20,7 @@ from trust_jax.models.merging import merge_tiles
 from trust_jax.models.network import Network, Predictions
 from trust_jax.models.preprocessing import SHORT_SIDES, Preprocessor, checked_side
 from trust_jax.models.tiling import TILE_SIZES, Tiles, cut_tiles
-from trust_jax.types import FrameOutputs, Image
+from trust_jax.types import FrameOutputs, Image, split_time
 
 DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"
 MAX_CLASSES = 16_384
@@ -41,6 +40,7 @@ class PreparedFrame(NamedTuple):
     pixels: Image
     image_size: Float[np.ndarray, " 2"]
     time: Float[np.ndarray, ""]
+    time_remainder: Float[np.ndarray, ""]
     tiles: Tiles | None = None
 
 
@@ -72,8 +72,9 @@ class Detector:
         @jax.jit
         def detect(parameters: list[Array], frame: PreparedFrame) -> FrameOutputs:
             def predict(pixels: Any) -> Predictions:
+                network = jax.tree.unflatten(structure, parameters)
                 with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):
-                    return jax.tree.unflatten(structure, parameters)(preprocessor.normalise(pixels))
+                    return network(preprocessor.normalise(pixels), preprocessor.pad_size)
 
             predictions = predict(frame.pixels)
             if frame.tiles is not None:  # One at a time, so that activations take no more memory.
@@ -90,13 +91,12 @@ class Detector:
         """Checks and resizes an image on the host. Safe to call from any thread."""
         pixels = self.preprocessor.resize(image)
         height, width, _ = image.shape
-        seconds = math.nan if time is None else time
         tiles = None
         if self.tile_size:
             scores = self.spec.num_queries * self.spec.num_classes
             tiles = cut_tiles(image, self.tile_size, self.preprocessor, scores)
         return PreparedFrame(
-            pixels, np.array([width, height], np.float32), np.array(seconds, np.float32), tiles
+            pixels, np.array([width, height], np.float32), *split_time(time), tiles
         )
 
     def infer(self, frame: PreparedFrame) -> FrameOutputs:
@@ -123,6 +123,7 @@ def frame_outputs(predictions: Predictions, frame: PreparedFrame) -> FrameOutput
         image_size=jnp.asarray(frame.image_size),
         time=jnp.asarray(frame.time),
         observed=jnp.array(True),
+        time_remainder=jnp.asarray(frame.time_remainder),
     )
 
 
@@ -156,7 +157,7 @@ def load_detector(
     size = checked_side("size", size, SHORT_SIDES)
     tile_size = checked_side("tile_size", tile_size, TILE_SIZES)
     names = None if classes is None else _checked_names(classes)
-    checkpoint = Checkpoint(model, revision)
+    checkpoint = Checkpoint(model, revision, _LOADERS)
     model_type = checkpoint.config.get("model_type", "")
     if model_type not in _LOADERS:
         raise checkpoint.config.error(

@@ -21,8 +21,10 @@ from trust_jax.models.layers import (
     LayerNorm,
     Linear,
     Tokens,
+    crop_padding,
     feed_forward,
     grid_embedding,
+    pad,
     prediction_head,
 )
 from trust_jax.models.loops import scan_layers
@@ -32,6 +34,7 @@ from trust_jax.types import SATURATING, DetectorSpec
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 _UNUSED_LABEL = "N/A"
+_VERSION_5_NAMES = {".o_proj.": ".out_proj.", ".mlp.fc": ".fc"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,7 @@ class DetrConfig:
     decoder_layers: int = 6
     decoder_attention_heads: int = 8
     decoder_ffn_dim: int = 2048
+    auxiliary_loss: bool = False
 
 
 class EncoderLayer(nnx.Module):
@@ -103,12 +107,14 @@ class Detr(nnx.Module):
             DecoderLayer(model / "decoder.layers" / i, config) for i in range(config.decoder_layers)
         )
         self.decoder_norm = LayerNorm(model / "decoder.layernorm", width)
+        self.normalises_each_layer = config.auxiliary_loss  # As transformers does.
         # The extra output means "no object".
         self.classifier = Linear(weights / "class_labels_classifier", width, num_labels + 1)
         self.box_head = prediction_head(weights / "bbox_predictor", width, width, width, 4)
 
-    def __call__(self, image: FeatureMap) -> Predictions:
-        features = self.query_features(image)
+    def __call__(self, image: FeatureMap, pad_size: tuple[int, int] = (0, 0)) -> Predictions:
+        feature_map = crop_padding(self.backbone(pad(image, pad_size)), image, pad_size)
+        features = self.query_features(self.projection(feature_map))
         logits, rows = self.classifier(features), self.class_rows[...]
         boxes = jax.nn.sigmoid(self.box_head(features))
         return Predictions(
@@ -119,34 +125,28 @@ class Detr(nnx.Module):
             class_embeddings=self.classifier.kernel[...].T[rows].astype(jnp.float32),
         )
 
-    def query_features(self, image: FeatureMap) -> Float[Array, "queries width"]:
-        feature_map = self.projection(self.backbone(image))
+    def query_features(self, feature_map: FeatureMap) -> Float[Array, "queries width"]:
         positions = grid_embedding(feature_map)
         memory = scan_layers(
             lambda layer, x: layer(x, positions), self.encoder, feature_map.reshape(positions.shape)
         )
         keys, query_positions = memory + positions, self.query_positions[...]
-        queries = scan_layers(
-            lambda layer, x: layer(x, query_positions, keys, memory),
-            self.decoder,
-            jnp.zeros_like(query_positions),
-        )
-        return self.decoder_norm(queries)
+
+        def decode(layer: DecoderLayer, x: Tokens) -> Tokens:
+            x = layer(x, query_positions, keys, memory)
+            return self.decoder_norm(x) if self.normalises_each_layer else x
+
+        return self.decoder_norm(scan_layers(decode, self.decoder, jnp.zeros_like(query_positions)))
 
 
 def load_detr(checkpoint: Checkpoint, classes: tuple[str, ...] | None, dtype: DTypeLike) -> Detr:
     """Loads DETR for some of its labels, or for all of them."""
     config = checkpoint.config
-    config.require(
-        activation_function="relu",
-        position_embedding_type="sine",
-        dilation=False,
-        auxiliary_loss=False,  # With it, transformers also normalises between decoder layers.
-    )
+    config.require(activation_function="relu", position_embedding_type="sine", dilation=False)
     sizes, backbone, labels = config.fill(DetrConfig), read_resnet_config(config), _labels(config)
     names = classes or [label for label in labels if label != _UNUSED_LABEL]
     rows = {name: _row_of(name, labels) for name in names}
-    with checkpoint.weights(dtype) as weights:
+    with checkpoint.weights(dtype, _VERSION_5_NAMES) as weights:
         return Detr(weights, sizes, backbone, len(labels), rows)
 
 

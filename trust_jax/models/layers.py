@@ -153,6 +153,24 @@ def sine_embedding(
     return jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1).reshape(*positions.shape, width)
 
 
+def pad(image: FeatureMap, size: tuple[int, int]) -> FeatureMap:
+    """Adds zeros below and to the right of an image that is smaller than `size`."""
+    below, right = np.maximum(np.subtract(size, image.shape[:2]), 0)
+    return jnp.pad(image, ((0, below), (0, right), (0, 0)))
+
+
+def crop_padding(feature_map: FeatureMap, image: FeatureMap, size: tuple[int, int]) -> FeatureMap:
+    """Drops the cells that transformers' pixel mask would hide, which has the same effect.
+
+    The mask is shrunk as torch does it: a cell takes its first pixel, found in float32.
+    """
+    rows, columns = (
+        np.sum(np.arange(cells, dtype=np.float32) * np.float32(max(side, padded) / cells) < side)
+        for cells, side, padded in zip(feature_map.shape[:2], image.shape[:2], size, strict=True)
+    )
+    return feature_map[:rows, :columns]
+
+
 def grid_embedding(feature_map: FeatureMap, temperature: float = 10_000) -> Tokens:
     """The sine embedding of each cell of a feature map: its row's, then its column's."""
     rows, columns, width = feature_map.shape

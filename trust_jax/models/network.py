@@ -22,4 +22,8 @@ class Network(Protocol):
 
     spec: DetectorSpec
 
-    def __call__(self, image: Float[Array, "height width 3"]) -> Predictions: ...
+    def __call__(
+        self, image: Float[Array, "height width 3"], pad_size: tuple[int, int] = (0, 0)
+    ) -> Predictions:
+        """The backbone sees the image padded to `pad_size`, and the transformer only the image."""
+        ...

@@ -48,18 +48,35 @@ class FixedShape:
 
 
 @dataclasses.dataclass(frozen=True)
-class Preprocessor:
-    """Resizes on the host and normalises on the device, so that only bytes travel between them."""
+class FitBox:
+    """Scales an image until it just fits this height and width."""
 
-    target_shape: FitSides | FixedShape | None
+    height: int
+    width: int
+
+    def __call__(self, height: int, width: int) -> tuple[int, int]:
+        scale = min(self.height / height, self.width / width)
+        return int(height * scale), int(width * scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessor:
+    """Resizes on the host and normalises on the device, so that only bytes travel between them.
+
+    Attributes:
+        pad_size: The height and width that the network pads a smaller image to, and masks.
+    """
+
+    target_shape: FitSides | FitBox | FixedShape | None
     resample: PIL.Image.Resampling
     gain: tuple[float, ...]
     offset: tuple[float, ...]
+    pad_size: tuple[int, int] = (0, 0)
 
     @classmethod
     def from_config(cls, config: Config, size: int | None = None) -> Self:
-        """Reads an image processor's settings; `size` replaces its short side."""
-        config.require(pad_size=None, do_center_crop=False)
+        """Reads an image processor's settings; `size` replaces its short side and any padding."""
+        config.require(do_center_crop=False)
         gain = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
         mean, std = np.zeros(3), np.ones(3)
         if config.get("do_normalize", True):
@@ -67,13 +84,14 @@ class Preprocessor:
             std = np.array(config.get("image_std", (0.229, 0.224, 0.225)))
         if not (len(mean) == len(std) == 3 and std.all()):
             raise config.error("image_mean and image_std need three values, and no std may be 0.")
-        resample = config.values.get("resample", PIL.Image.Resampling.BILINEAR)
+        resample = config.values["resample"] if "resample" in config else _BILINEAR
         if resample not in list(PIL.Image.Resampling):
             raise config.error(f"resample={resample!r} is not one of Pillow's filters.")
         target_shape = _read_target_shape(config)
+        pad_size = _read_pad_size(config)
         if size is not None:
-            target_shape = _with_short_side(target_shape, size)
-        return cls(target_shape, resample, tuple(gain / std), tuple(-mean / std))
+            target_shape, pad_size = _with_short_side(target_shape, size), (0, 0)
+        return cls(target_shape, resample, tuple(gain / std), tuple(-mean / std), pad_size)
 
     def resize(self, image: Image) -> Image:
         """Checks an image and returns a copy at the size that the network sees."""
@@ -96,9 +114,10 @@ class Preprocessor:
 
 
 _USUAL_SIDES = FitSides(800, 1333)
+_BILINEAR = PIL.Image.Resampling.BILINEAR
 
 
-def _read_target_shape(config: Config) -> FitSides | FixedShape | None:
+def _read_target_shape(config: Config) -> FitSides | FitBox | FixedShape | None:
     if not config.get("do_resize", True):
         return None
     if not isinstance(config.values.get("size"), dict):  # As older versions saved it.
@@ -108,9 +127,23 @@ def _read_target_shape(config: Config) -> FitSides | FixedShape | None:
     size = config.section("size")
     if "shortest_edge" in size and "longest_edge" in size:
         return FitSides(size.get("shortest_edge", 800), size.get("longest_edge", 1333))
+    if "max_height" in size and "max_width" in size:
+        return FitBox(size.get("max_height", 800), size.get("max_width", 1333))
     if "height" in size and "width" in size:
         return FixedShape(size.get("height", 800), size.get("width", 1333))
-    raise size.error("only shortest_edge with longest_edge, or height with width, is supported.")
+    raise size.error(
+        "give shortest_edge and longest_edge, max_height and max_width, or height and width."
+    )
+
+
+def _read_pad_size(config: Config) -> tuple[int, int]:
+    if "pad_size" not in config or not config.get("do_pad", True):
+        return 0, 0
+    size = config.section("pad_size")
+    height, width = size.get("height", 800), size.get("width", 1333)
+    if "height" not in size or "width" not in size or height * width > MAX_NETWORK_PIXELS:
+        raise size.error(f"give a height and a width, of at most {MAX_NETWORK_PIXELS:,} pixels.")
+    return height, width
 
 
 def checked_side(name: str, side: int | None, allowed: range) -> int | None:
@@ -124,7 +157,7 @@ def checked_side(name: str, side: int | None, allowed: range) -> int | None:
     return int(side)
 
 
-def _with_short_side(saved: FitSides | FixedShape | None, size: int) -> FitSides:
+def _with_short_side(saved: FitSides | FitBox | FixedShape | None, size: int) -> FitSides:
     sides = saved if isinstance(saved, FitSides) else _USUAL_SIDES
     # The cap on the long side grows with a larger size, which it would otherwise undo.
     return FitSides(size, max(sides.long, sides.long * size // sides.short))

@@ -159,7 +159,7 @@ class Swin(nnx.Module):
     """Maps an image to the features of the stages in `out_indices`."""
 
     def __init__(self, weights: Weights, config: SwinConfig) -> None:
-        weights.skip(r".*\.relative_position_index|(swin\.)?layernorm\.(weight|bias)")
+        weights.skip(r".*\.relative_position_index|layernorm\.(weight|bias)")
         stages, layers = range(1, len(config.depths) + 1), weights / "encoder.layers"
         patches = weights / "embeddings.patch_embeddings.projection"
         self.patches = Conv.load(patches, 3, config.embed_dim, config.patch_size, config.patch_size)

@@ -52,7 +52,8 @@ class Proposals(nnx.Module):
     def scores(self, memory: Memory) -> Float[Array, " tokens"]:
         """How well each image token matches its best text token."""
         _, usable = _anchors(memory.pyramid)
-        logits = self._features(memory.image, usable) @ memory.text.T
+        tokens = jnp.pad(memory.image, ((0, memory.pyramid.padding_cells), (0, 0)))
+        logits = self._features(tokens, usable) @ memory.text.T
         return (logits + memory.padding_bias).max(-1)
 
     def boxes(self, memory: Memory, chosen: Int[Array, " queries"]) -> Boxes:
@@ -65,9 +66,13 @@ class Proposals(nnx.Module):
 
 
 def _anchors(pyramid: Pyramid) -> tuple[Float[Array, "tokens 4"], Bool[Array, "tokens 1"]]:
-    """Boxes that double in size with each level. Those at the image's very edge are unusable."""
+    """Boxes that double in size with each level. Those at the image's very edge are unusable.
+
+    So are those of the padding, which come last. As in transformers, they can still be chosen.
+    """
     sides = np.repeat(0.05 * 2.0 ** np.arange(len(pyramid.shapes)), pyramid.cells)
     anchors = np.column_stack([pyramid.centres(), sides, sides]).astype(np.float32)
+    anchors = np.pad(anchors, ((0, pyramid.padding_cells), (0, 0)))
     usable = ((anchors > 0.01) & (anchors < 0.99)).all(-1, keepdims=True)
     return jnp.asarray(anchors), jnp.asarray(usable)
 
@@ -153,7 +158,8 @@ class Decoder(nnx.Module):
     def __call__(self, boxes: Boxes, memory: Memory) -> tuple[Tokens, Boxes]:
         def apply(layer: DecoderLayer, carry: _Refinement) -> _Refinement:
             x, boxes, _ = carry
-            embedded = sine_embedding(boxes[:, [1, 0, 2, 3]], x.shape[-1] // 2)  # y comes first.
+            in_padded = boxes * np.tile(np.float32(memory.pyramid.valid_share), 2)
+            embedded = sine_embedding(in_padded[:, [1, 0, 2, 3]], x.shape[-1] // 2)  # y is first.
             x = layer(x, self.box_encoder(embedded.reshape(len(x), -1)), boxes, memory)
             return x, _refine(boxes, layer.box_head(x)), boxes
 

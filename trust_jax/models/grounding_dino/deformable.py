@@ -15,9 +15,17 @@ from trust_jax.models.layers import Linear, Tokens, checked_heads, take_rows
 
 
 class Pyramid(NamedTuple):
-    """The shapes of feature maps whose cells, level after level, are the image tokens."""
+    """The shapes of feature maps whose cells, level after level, are the image tokens.
+
+    Attributes:
+        shapes: Without any padding.
+        padding_cells: How many cells of padding were dropped, on all levels together.
+        valid_share: The share of the first level's width and height that is left.
+    """
 
     shapes: tuple[tuple[int, int], ...]
+    padding_cells: int = 0
+    valid_share: tuple[float, float] = (1.0, 1.0)
 
     @property
     def sizes(self) -> Float[np.ndarray, "levels 2"]:

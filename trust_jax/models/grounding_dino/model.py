@@ -27,7 +27,9 @@ from trust_jax.models.layers import (
     GroupNorm,
     Linear,
     Tokens,
+    crop_padding,
     grid_embedding,
+    pad,
     sine_embedding,
 )
 from trust_jax.models.loops import scan_layers
@@ -35,6 +37,17 @@ from trust_jax.models.merging import merge_prompts
 from trust_jax.models.network import Predictions
 from trust_jax.models.swin import Swin, SwinConfig, read_swin_config
 from trust_jax.types import MODERATE, DetectorSpec
+
+_VERSION_5_NAMES = {  # All are Swin's.
+    ".swin.": ".",
+    ".attention.q_proj.": ".attention.self.query.",
+    ".attention.k_proj.": ".attention.self.key.",
+    ".attention.v_proj.": ".attention.self.value.",
+    ".attention.o_proj.": ".attention.output.dense.",
+    ".attention.relative_position_bias.": ".attention.self.",
+    ".mlp.fc1.": ".intermediate.dense.",
+    ".mlp.fc2.": ".output.dense.",
+}
 
 
 class Neck(nnx.Module):
@@ -100,8 +113,8 @@ class GroundingDino(nnx.Module):
         self.decoder = Decoder(weights, config)
         self.logit_scale, self.logit_bias = _logit_calibration(weights, config)
 
-    def __call__(self, image: FeatureMap) -> Predictions:
-        tokens = self.tokenise(image)
+    def __call__(self, image: FeatureMap, pad_size: tuple[int, int] = (0, 0)) -> Predictions:
+        tokens = self.tokenise(image, pad_size)
 
         def answer(prompt: Array | int) -> Predictions:
             memory = self.encode(tokens, prompt)
@@ -112,12 +125,15 @@ class GroundingDino(nnx.Module):
             return answer(0)
         return merge_prompts(lax.map(answer, jnp.arange(count)), self.class_slots[...])
 
-    def tokenise(self, image: FeatureMap) -> ImageTokens:
-        levels = self.neck(self.backbone(image))
-        pyramid = Pyramid(tuple((level.shape[0], level.shape[1]) for level in levels))
-        if sum(pyramid.cells) < self.spec.num_queries:
+    def tokenise(self, image: FeatureMap, pad_size: tuple[int, int] = (0, 0)) -> ImageTokens:
+        padded = self.neck(self.backbone(pad(image, pad_size)))
+        levels = [crop_padding(level, image, pad_size) for level in padded]
+        whole, valid = (Pyramid(tuple(x.shape[:2] for x in maps)) for maps in (padded, levels))
+        share = tuple(valid.sizes[0] / whole.sizes[0])
+        pyramid = Pyramid(valid.shapes, sum(whole.cells) - sum(valid.cells), share)
+        if sum(whole.cells) < self.spec.num_queries:
             raise InputError(
-                f"At {image.shape[1]}x{image.shape[0]} the image has {sum(pyramid.cells)} cells, "
+                f"At {image.shape[1]}x{image.shape[0]} the image has {sum(whole.cells)} cells, "
                 f"fewer than the model's {self.spec.num_queries} queries. Use a larger size."
             )
         features = jnp.concatenate([level.reshape(-1, level.shape[-1]) for level in levels])
@@ -199,7 +215,7 @@ def load_grounding_dino(
     if sizes.num_feature_levels < len(swin.out_indices):
         raise config.error("num_feature_levels is less than the number of backbone outputs.")
     prompts = build_prompts(load_tokenizer(checkpoint.folder), classes, sizes.max_text_len)
-    with checkpoint.weights(dtype) as weights:
+    with checkpoint.weights(dtype, _VERSION_5_NAMES) as weights:
         network = GroundingDino(weights, sizes, swin, bert, classes, prompts)
     if not np.isfinite(network.texts[...]).all():
         raise InputError(f"{checkpoint.folder}: the class names' embeddings are not finite.")
