@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import trackeval
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -121,6 +122,20 @@ def stock_pycocotools(*videos):
         evaluation.accumulate()
         evaluation.summarize()
     return 100 * evaluation.stats[1], 100 * evaluation.stats[0]
+
+
+def motchallenge(folder, frames):
+    """Returns TrackEval's own reading of truth/seq/gt/gt.txt and runs/ours/data/seq.txt."""
+    dataset = trackeval.datasets.MotChallenge2DBox(
+        {
+            "GT_FOLDER": str(folder / "truth"),
+            "TRACKERS_FOLDER": str(folder / "runs"),
+            "SKIP_SPLIT_FOL": True,
+            "SEQ_INFO": {"seq": frames},
+            "PRINT_CONFIG": False,
+        }
+    )
+    return dataset.get_preprocessed_seq_data(dataset.get_raw_seq_data("ours", "seq"), "pedestrian")
 
 
 def write_clips(folder, lengths, conditions=("clear",)):

@@ -10,8 +10,17 @@ import jax
 import numpy as np
 import pytest
 
-from tests.evaluation.scenes import CLASSES, detector_arrays, finish, start_python, write_clips
-from trust_jax import Recording, make_adapter, run
+from tests.evaluation.scenes import (
+    CLASSES,
+    detector_arrays,
+    finish,
+    noisy,
+    scene_labels,
+    start_python,
+    stock_pycocotools,
+    write_clips,
+)
+from trust_jax import Adapter, Detections, Recording, make_adapter, run
 from trust_jax.data.clips import clip_videos
 from trust_jax.evaluation.batched import replay_many
 from trust_jax.evaluation.benchmark import Benchmark
@@ -86,11 +95,33 @@ def test_a_sweep_traces_once_and_keeps_its_order(folder, count):
     assert len(np.unique(scores[:, 1, 0])) > 3
 
 
+@pytest.mark.parametrize("state", [None, "keyed"])
+def test_an_adapter_of_ones_own_is_scored_and_swept_beside_other_methods(folder, state):
+    def step(state, frame):
+        rows = dict.fromkeys(Detections._fields, frame.scores)
+        rows |= {"boxes": frame.boxes, "labels": frame.class_probs.argmax(-1)}
+        return state, Detections(
+            **rows | {"track_ids": rows["labels"] * 0 - 1, "valid": frame.scores > 0}
+        )
+
+    videos, own = (
+        clip_videos(folder)[1:2],
+        Adapter(lambda spec: state and {"key": jax.random.key(0), "frames": 0}, step),
+    )
+    benchmark, vanilla = Benchmark(videos), make_adapter("vanilla", min_score=0.9)
+    report = summarise(benchmark.score(own, threshold=0.0))
+    assert report["map50"] == pytest.approx(stock_pycocotools((scene_labels(5, 1), noisy(5, 1)))[0])
+    assert (report["counts"]["boxes"], report["counts"]["true_boxes"]) == (40, 20)
+    first, second, third = benchmark.sweep([own, vanilla, own])[:, 0, 0]
+    assert first == third == pytest.approx(report["map50"])
+    assert second == benchmark.sweep([vanilla])[0, 0, 0] < first
+
+
 def figures(folder):
     benchmark = Benchmark(clip_videos(folder))
     report = summarise(benchmark.score(tracker()))
     per_video = [video["map"] for video in report["per_video"].values()]
-    return [report["map"], *per_video, *benchmark.sweep([tracker()]).ravel().tolist()]
+    return [report["map"], report["f1"], *per_video, *benchmark.sweep([tracker()]).ravel().tolist()]
 
 
 def test_two_hosts_of_two_devices_equal_one_device(folder):

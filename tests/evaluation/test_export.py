@@ -9,7 +9,7 @@ from scalabel.label.io import load as load_scalabel
 from scalabel.label.transforms import box2d_to_bbox
 from trackers import load_mot_file
 
-from tests.evaluation.scenes import coco_document, scene_labels, write_clips
+from tests.evaluation.scenes import coco_document, motchallenge, scene_labels, write_clips
 from tests.pipeline.fakes import read_lines
 from trust_jax import InputError, load_recording
 from trust_jax.evaluation import runs
@@ -94,7 +94,7 @@ def test_coco_results_without_labels_replay_as_they_were(out, tmp_path):
 def test_trackers_reads_a_mot_file_for_each_run(out, tmp_path):
     labelled = export(out, tmp_path, "mot", Options(labels=out.parent / "clips"))
     assert [path.name for path in labelled] == ["clip0.txt", "clip1.txt"]
-    assert len(export(out, tmp_path, "mot", Options())) == 2
+    assert len(export(out, tmp_path, "mot_classes", Options())) == 2
     names = Predictions.from_folder(out / "clip1.clear").class_names
     found = [
         (frame - 1, track - 1, names[label - 1], left - 1, top - 1, width, height, score)
@@ -146,6 +146,47 @@ def test_scalabel_loads_the_export_under_the_labels_own_frame_names(out, tmp_pat
     assert_same_boxes(found, [(*box[:2], "Car", *box[3:]) for box in shown])
 
 
+def test_trackeval_accepts_a_mot_export_of_several_classes(out, tmp_path):
+    path = tmp_path / "runs/ours/data/seq.txt"
+    (count,) = export(out / "clip0.clear", path, "mot", Options()).values()
+    (tmp_path / "truth/seq/gt").mkdir(parents=True)
+    (tmp_path / "truth/seq/gt/gt.txt").write_text("1,1,1,1,5,5,1,1,1\n")
+    assert motchallenge(tmp_path, 12)["num_tracker_dets"] == count > 0
+    assert set(np.loadtxt(path, delimiter=",")[:, 8]) == {1}  # Datumaro: occluded if not above 0.
+
+
+def test_in_a_folder_only_earlier_exports_are_replaced(out, tmp_path):
+    first, second = export(out, tmp_path, "mot", Options())
+    export(out, tmp_path, "mot", Options(overwrite=True))
+    first.unlink()
+    second.write_text(theirs := "1,1,10.5,20.5,30.5,40.5,0.9,-1,-1,-1\n")
+    with pytest.raises(InputError, match="not an earlier export"):
+        export(out, tmp_path, "mot", Options(overwrite=True))
+    assert (first.exists(), second.read_text()) == (False, theirs)
+
+
+def test_resized_labels_with_a_root_category_score_alike_in_pycocotools(out, tmp_path):
+    run, document = out / "clip0.clear", coco_document(scene_labels(12))
+    expected = runs.evaluate(run, saved(tmp_path / "a.json", document), runs.Options())["map"]
+    document["categories"].insert(0, {"id": 9, "name": "car"})
+    for image in document["images"]:
+        image |= {"width": 200, "height": 480}
+    for box in document["annotations"]:
+        box["bbox"] = np.multiply(box["bbox"], [0.5, 2, 0.5, 2]).tolist()
+    labels = saved(tmp_path / "b.json", document)
+    with pytest.raises(InputError, match=r"200x480.*400x240"):
+        export(run, tmp_path / "found.json", "coco", Options(labels=labels))
+    (tmp_path / "README.roboflow.txt").write_text("* Resize to 200x480 (Stretch)")
+    export(run, tmp_path / "found.json", "coco", Options(labels=labels))
+    truth = COCO(labels)
+    evaluation = COCOeval(truth, truth.loadRes(str(tmp_path / "found.json")), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    found = 100 * evaluation.stats[0], runs.evaluate(run, labels, runs.Options())["map"]
+    assert found == pytest.approx((expected, expected), abs=0.01)
+
+
 def test_nothing_is_mixed_up_or_overwritten(out, tmp_path):
     run, labels = out / "clip0.clear", out.parent / "clips/clip0/labels.json"
     mine = saved(tmp_path / "mine.json", "mine")
@@ -157,6 +198,8 @@ def test_nothing_is_mixed_up_or_overwritten(out, tmp_path):
         (run, mine, Options(), "exists"),
         (run, tmp_path, Options(), "is a folder"),
         (run, labels, Options(labels=labels, overwrite=True), "one of the inputs"),
+        (run, labels, Options(labels=out.parent / "clips", overwrite=True), "one of the inputs"),
+        (run, out.parent / "recordings/clip0.clear.npz", Options(overwrite=True), "the inputs"),
         (run, run / "run.json", Options(overwrite=True), "one of the inputs"),
         (tmp_path, tmp_path / "a.json", Options(), "holds no results"),
     ]:

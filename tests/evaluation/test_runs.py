@@ -1,10 +1,16 @@
 import json
 
 import numpy as np
-import PIL.Image
 import pytest
 
-from tests.evaluation.scenes import coco_document, scene_labels, stock_pycocotools, write_clips
+from tests.evaluation.scenes import (
+    coco_document,
+    detector_arrays,
+    scene_labels,
+    stock_pycocotools,
+    write_clips,
+)
+from tests.pipeline.fakes import read_lines
 from trust_jax.errors import InputError
 from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.runs import Options, evaluate
@@ -85,6 +91,20 @@ def test_a_folder_of_runs_is_pooled_and_compared_with_a_baseline(data, tmp_path)
     assert report["gain"]["map50"] == pytest.approx((np.mean(gains), *sorted(per_clip)))
 
 
+def test_shown_figures_follow_the_threshold_and_untracked_baselines_give_no_gain(data, tmp_path):
+    ours = run_detect(data, tmp_path / "ours", method="tracking", threshold=0.9)
+    theirs = run_detect(data, tmp_path / "theirs", threshold=0.0)
+    report = evaluate(ours, data / "clips", Options(baseline=theirs))
+    boxes = sum(len(line["detections"]) for line in read_lines(ours))
+    hits = report["counts"]["hits"]
+    assert 0 < hits <= boxes < 48
+    expected = 100 * hits / boxes, 100 * hits / 48, 200 * hits / (boxes + 48)
+    assert (report["precision"], report["recall"], report["f1"]) == pytest.approx(expected)
+    gain = json.loads((ours / "metrics.json").read_text())["gain"]
+    assert gain["recall"]["mean"] < 0 < report["hota"]
+    assert {gain[key]["mean"] for key in ("hota", "idf1", "id_switches")} == {None}
+
+
 def test_runs_that_cannot_be_paired_are_refused(data, tmp_path):
     whole = run_detect(data, tmp_path / "whole")
     short = run_detect(data, tmp_path / "short", max_frames=3)
@@ -106,9 +126,11 @@ def test_the_video_can_be_named_and_pictures_are_paired_by_file_name(data, tmp_p
     assert evaluate(out, data / "clips", Options(video="clip0"))["map"] == expected
 
     document = coco_document(scene_labels(12))
-    pictures.mkdir()
     for image in document["images"]:
         image["frame_id"] = 100 + 10 * image["frame_id"]
         image["file_name"] = f"a/{image['frame_id']}.png"
-        PIL.Image.new("L", (1, 1)).save(pictures / f"{image['frame_id']}.png")
-    assert evaluate(out, write_labels(tmp_path / "l.json", document), Options())["map"] == expected
+    names = [f"{image['frame_id']}.png" for image in document["images"]]
+    np.savez(tmp_path / "named.npz", **detector_arrays(12), file_name=names)
+    detect([tmp_path / "named.npz"], tmp_path / "named", options.Options(method="vanilla"))
+    labels = write_labels(tmp_path / "l.json", document)
+    assert evaluate(tmp_path / "named", labels, Options())["map"] == expected

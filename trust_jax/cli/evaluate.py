@@ -1,7 +1,8 @@
 """Usage: trust-jax evaluate DIR --labels=FILE [--class_map=person:pedestrian] [FLAGS]
 
-Scores what `detect` wrote to DIR, or to the folders inside it: mAP, HOTA, IDF1 and identity
-switches. Prints the tables and writes DIR/metrics.json.
+Scores what `detect` wrote to DIR, or to the folders inside it: mAP; the precision, recall and F1
+of the boxes shown; and HOTA, IDF1, identity switches and tracks per object. Prints the tables and
+writes DIR/metrics.json.
 """
 
 from pathlib import Path

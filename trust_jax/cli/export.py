@@ -1,4 +1,4 @@
-"""Usage: trust-jax export DIR --format=coco|mot|scalabel --out=FILE [--labels=FILE] [FLAGS]
+"""Usage: trust-jax export DIR --format=FORMAT --out=FILE [--labels=FILE] [FLAGS]
 
 Converts what `detect` wrote to DIR, or to the folders inside it, for another tool. With --labels,
 the output has that file's image ids, category ids and frame names, and only its frames and classes.
@@ -15,7 +15,10 @@ FLAGS = flags.FLAGS
 
 def define_flags() -> None:
     flags.DEFINE_enum(
-        "format", None, ["coco", "mot", "scalabel"], "COCO results, MOTChallenge or Scalabel."
+        "format",
+        None,
+        ["coco", "mot", "mot_classes", "scalabel"],
+        "COCO results; MOTChallenge for TrackEval, or with class numbers for CVAT; or Scalabel.",
     )
     flags.DEFINE_string("out", None, "The file to write; for several MOT runs, a folder.")
     flags.DEFINE_enum(
@@ -23,7 +26,7 @@ def define_flags() -> None:
         None,
         ["all", "shown", "tracked"],
         "all has the weak boxes that mAP needs; shown reach the threshold; tracked also have a "
-        "track. Default: tracked for mot, else all.",
+        "track. Default: tracked for MOT, else all.",
     )
     label_flags.define_label_flags()
     label_flags.define_video_flag()

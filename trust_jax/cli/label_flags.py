@@ -9,7 +9,10 @@ FLAGS = flags.FLAGS
 
 def define_label_flags() -> None:
     flags.DEFINE_string(
-        "labels", None, "A COCO, SHIFT, BDD100K, MOTChallenge or KITTI file, or a folder of them."
+        "labels",
+        None,
+        "A label file or folder: COCO, YOLO, CVAT, Label Studio, Pascal VOC, Scalabel (SHIFT, "
+        "BDD100K), MOTChallenge, KITTI or VisDrone.",
     )
     define_class_map_flag()
     flags.DEFINE_integer("first_frame", None, "The labels' number for a video's first frame.")

@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> None:
 
     import optuna
 
-    from trust_jax.data.dataset import labelled_recordings
+    from trust_jax.data.dataset import check_not_input, labelled_recordings
     from trust_jax.evaluation.tuning import Options, format_tuned, tune_to_file
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -53,6 +53,8 @@ def main(arguments: list[str]) -> None:
         class_map=class_map,
         seed=FLAGS.seed,
     )
-    videos = labelled_recordings(arguments, Path(FLAGS.labels).expanduser(), FLAGS.first_frame)
+    labels = Path(FLAGS.labels).expanduser()
+    videos = labelled_recordings(arguments, labels, FLAGS.first_frame)
+    check_not_input(out, [labels, *(video.path for video in videos)])
     print(format_tuned(tune_to_file(videos, options, out, FLAGS.overwrite), options))
     print(f"Wrote {out}, for `trust-jax detect --settings`.")

@@ -1,12 +1,13 @@
 """Pairs recordings with their labels, by name."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from trust_jax.data.images import list_files
-from trust_jax.data.labels.files import own_name, read_label_set
+from trust_jax.data.labels.files import SIDE_FILES, own_name, read_label_set
+from trust_jax.data.labels.fitting import Footage
 from trust_jax.data.labels.table import Labels
 from trust_jax.errors import InputError, unknown_name
 
@@ -60,6 +61,26 @@ def labelled_recordings(
             raise InputError(f"{videos[name].path} and {path} have the same name.")
         videos[name] = LabelledRecording(name, *labels_for(name, label_set), path)
     return list(videos.values())
+
+
+def footage_of(recording: "Recording", path: Path) -> Footage:
+    """Describes the frames of the recording that was loaded from `path`."""
+    return Footage(
+        len(recording),
+        recording.image_sizes if recording.has_image_size else None,
+        recording.frame_names,
+        recording.fps,
+        is_cut="max_frames" in recording.origin.edits,
+        first_image_id=recording.first_image_id,
+    ).read_from(path)
+
+
+def check_not_input(out: Path, inputs: Iterable[Path]) -> None:
+    """Refuses to replace one of `inputs`, a file inside one, or a file that is read with one."""
+    for given in filter(Path.exists, inputs if out.exists() else ()):
+        is_beside = out.name in SIDE_FILES and out.resolve().parent in given.resolve().parents
+        if is_beside or out.samefile(given) or given.resolve() in out.resolve().parents:
+            raise InputError(f"{out} is one of the inputs, or among them. Choose another --out.")
 
 
 def labels_for(name: str, label_set: Mapping[str, Labels]) -> tuple[str, Labels]:

@@ -19,6 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
 from trust_jax.data.recording import Recording
+from trust_jax.detection.compose import MethodState
 from trust_jax.detection.health import problems
 from trust_jax.evaluation.predictions import Predictions
 from trust_jax.pipeline.prefetch import prefetch
@@ -71,7 +72,9 @@ def _replay_alike(
     mesh = Mesh(jax.local_devices(), tuple(_BY_LANE))
     num_lanes, length = mesh.size * lanes_per_device, chunk_length(spec)
     by_lane = functools.partial(jax.device_put, device=NamedSharding(mesh, _BY_LANE))
-    fresh = _stack([_stack([adapter.init(spec) for adapter in adapters])] * num_lanes)
+    # The position gives a state without arrays the batch's shape too.
+    starts = [(np.int32(i), adapter.init(spec)) for i, adapter in enumerate(adapters)]
+    fresh = _stack([_stack(starts)] * num_lanes)
     states = fresh = by_lane(fresh)
 
     lanes = [_play(videos, length) for _ in range(num_lanes)]
@@ -79,9 +82,10 @@ def _replay_alike(
     for chunks in prefetch(itertools.zip_longest(*lanes), depth=1):
         inputs = by_lane(_batch(chunks, length))
         states, detections = _advance(adapters[0].step, mesh, fresh, states, *inputs)
-        detections, health = jax.device_get((detections, states.health))
-        for message in problems(states._replace(health=health)).values():
-            _warn_once(message)
+        detections = jax.device_get(detections)
+        if isinstance(state := states[1], MethodState):
+            for message in problems(state._replace(health=jax.device_get(state.health))).values():
+                _warn_once(message)
         for lane, chunk in enumerate(chunks):
             if chunk is None:
                 continue
@@ -132,9 +136,13 @@ def _advance(step: Callable[..., Any], mesh: Mesh, *arguments: Any) -> tuple[Any
         # A shorter lane runs past its video's end, and restarts at the next chunk anyway.
         scan = functools.partial(scan_chunk, step, count=counts.max())
 
+        def setting(position: Array, state: Any, frames: FrameOutputs) -> Any:
+            state, detections = scan(state, frames)
+            return (position, state), detections
+
         def lane(fresh: Any, states: Any, frames: FrameOutputs, restart: Array) -> Any:
             states = jax.tree.map(functools.partial(jnp.where, restart), fresh, states)
-            return _map(lambda state: scan(state, frames), states)
+            return _map(functools.partial(setting, frames=frames), *states)
 
         return _map(lane, fresh, states, frames, restarts)
 
@@ -152,7 +160,11 @@ def _map(function: Callable[..., Any], *trees: Any) -> Any:
 
 
 def _stack(trees: Sequence[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+    def stack(*leaves: Any) -> Any:
+        is_key = jnp.issubdtype(getattr(leaves[0], "dtype", float), jax.dtypes.prng_key)
+        return jnp.stack(leaves) if is_key else np.stack(leaves)  # NumPy's compiles nothing.
+
+    return jax.tree.map(stack, *trees)
 
 
 @functools.cache

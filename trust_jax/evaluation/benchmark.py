@@ -1,18 +1,23 @@
 """Scores methods and settings on labelled recordings, over every device and host."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import collections
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
-from trust_jax.data.dataset import LabelledRecording
+from trust_jax.data.dataset import LabelledRecording, footage_of
 from trust_jax.data.recording import Recording
+from trust_jax.detection.compose import MethodState
+from trust_jax.detection.settings import settings_of
 from trust_jax.errors import InputError
 from trust_jax.evaluation import hosts
 from trust_jax.evaluation.batched import replay_many
 from trust_jax.evaluation.precision import Matches, Scorer
 from trust_jax.evaluation.predictions import Alignment, Predictions
 from trust_jax.evaluation.report import VideoResult
+from trust_jax.evaluation.tracking import ShownCounts, count_shown
 from trust_jax.types import Adapter, DetectorSpec
 
 METRICS = ("map50", "map")
@@ -40,6 +45,8 @@ class Benchmark:
         *,
         lanes_per_device: int | None = None,
     ) -> None:
+        if not videos:
+            raise InputError("A benchmark needs at least one labelled recording.")
         self.videos = list(videos)
         self.specs: list[DetectorSpec] = []
         self._lanes_per_device = lanes_per_device
@@ -50,7 +57,10 @@ class Benchmark:
             recording = video.load()
             try:
                 alignment = Alignment(
-                    video.labels, recording.spec.class_names, len(recording), class_map
+                    video.labels,
+                    recording.spec.class_names,
+                    footage_of(recording, video.path),
+                    class_map,
                 )
             except InputError as error:
                 raise InputError(f"{video.path}: {error}") from None
@@ -59,37 +69,50 @@ class Benchmark:
             if (size := sum(rows.nbytes for rows in recording.rows.values())) <= room:
                 self._kept[index], room = recording, room - size
 
-    def score(self, adapter: Adapter) -> list[VideoResult]:
-        """Returns how one method's boxes fared in each video, ready to be pooled."""
-        arrays = hosts.gather(
-            {
-                f"{index}/{position}/{field}": column
-                for index, (predictions,) in self._replay([adapter])
-                for position, matches in enumerate(
-                    self._scorers[index].matches(predictions).values()
-                )
-                for field, column in matches._asdict().items()
-            }
-        )
+    def score(self, adapter: Adapter, threshold: float | None = None) -> list[VideoResult]:
+        """Returns how one method's boxes fared in each video, ready to be pooled.
+
+        Args:
+            adapter: One of `make_adapter`'s, or your own.
+            threshold: The score from which a box counts as shown. By default it is `detect`'s.
+        """
+        own: dict[str, np.ndarray] = {}
+        for index, (predictions,) in self._replay([adapter]):
+            scorer = self._scorers[index]
+            lowest = _shown_from(adapter, self.specs[index]) if threshold is None else threshold
+            shown = count_shown(scorer.alignment, predictions, lowest)
+            for position, (name, matches) in enumerate(scorer.matches(predictions).items()):
+                columns = {**matches._asdict(), "shown": np.array(shown[name], float)}
+                own |= {f"{index}/{position}/{key}": column for key, column in columns.items()}
+        arrays = hosts.gather(own)
+
         results = []
         for index, (video, scorer) in enumerate(zip(self.videos, self._scorers, strict=True)):
-            matches = {
-                name: Matches(*(arrays[f"{index}/{position}/{field}"] for field in Matches._fields))
-                for position, name in enumerate(scorer.class_names)
+            keys = {name: f"{index}/{position}" for position, name in enumerate(scorer.class_names)}
+            found = {
+                name: Matches(*(arrays[f"{key}/{field}"] for field in Matches._fields))
+                for name, key in keys.items()
             }
-            results.append(VideoResult(video.name, video.clip, scorer.alignment.labels, matches))
+            shown = {name: ShownCounts(*arrays[f"{key}/shown"]) for name, key in keys.items()}
+            labels = scorer.alignment.labels
+            results.append(VideoResult(video.name, video.clip, labels, found, shown=shown))
         return results
 
-    def sweep(self, adapters: Sequence[Adapter]) -> Float[np.ndarray, "settings videos metrics"]:
-        """Returns `METRICS` for settings of one method that differ only in their numbers.
+    def sweep(self, adapters: Sequence[Adapter]) -> Float[np.ndarray, "adapters videos metrics"]:
+        """Returns `METRICS` for any methods and settings.
 
-        The settings run in equal batches, so the sweep compiles once.
+        Those that differ only in their numbers run in equal batches, and so compile once.
         """
-        num_batches = -(-len(adapters) // _MAX_BATCH)
-        size = -(-len(adapters) // num_batches)
-        padded = [*adapters, *[adapters[-1]] * (num_batches * size - len(adapters))]
-        batches = [self._sweep_batch(padded[i : i + size]) for i in range(0, len(padded), size)]
-        return np.concatenate(batches)[: len(adapters)]
+        alike = collections.defaultdict(list)
+        for position, adapter in enumerate(adapters):
+            alike[_program(adapter, self.specs[0])].append(position)
+        scores = np.empty((len(adapters), len(self.videos), len(METRICS)))
+        for positions in alike.values():
+            num_batches = -(-len(positions) // _MAX_BATCH)
+            padded = np.pad(positions, (0, -len(positions) % num_batches), mode="edge")
+            for batch in np.split(padded, num_batches):
+                scores[batch] = self._sweep_batch([adapters[position] for position in batch])
+        return scores
 
     def _sweep_batch(self, adapters: Sequence[Adapter]) -> np.ndarray:
         scores = hosts.gather(
@@ -105,3 +128,15 @@ class Benchmark:
         recordings = (self._kept.get(index) or self.videos[index].load() for index in share)
         runs = replay_many(adapters, recordings, lanes_per_device=self._lanes_per_device)
         return ((share[position], predictions) for position, predictions in runs)
+
+
+def _program(adapter: Adapter, spec: DetectorSpec) -> Hashable:
+    """Returns a key that adapters share when one compiled step serves them all."""
+    leaves, structure = jax.tree.flatten(adapter.init(spec))
+    return adapter.step, structure, tuple(map(jax.typeof, leaves))
+
+
+def _shown_from(adapter: Adapter, spec: DetectorSpec) -> float:
+    state = adapter.init(spec)
+    is_built_in = isinstance(state, MethodState)
+    return settings_of(state)["confident_score"] if is_built_in else spec.score_scale.confident

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from trust_jax.data.dataset import check_not_input
+from trust_jax.data.images import IMAGE_SUFFIXES
 from trust_jax.data.labels.files import own_name
 from trust_jax.data.storage import atomic_write, check_out_file, path_inside
 from trust_jax.errors import InputError, unknown_name
-from trust_jax.evaluation.export_formats import FORMATS, Format, Frame
-from trust_jax.evaluation.pairing import LabelledRun, Pairing, find_runs, input_of, picture_names
+from trust_jax.evaluation.export_formats import FORMATS, MOT_LINE, Format, Frame
+from trust_jax.evaluation.pairing import LabelledRun, Pairing, find_runs, footage_of_run, input_of
 from trust_jax.pipeline import results
 from trust_jax.pipeline.thresholds import shown, thresholds_of
 
@@ -42,13 +44,14 @@ def export(folder: Path, out: Path, format_name: str, options: Options) -> dict[
     if options.boxes not in (None, *BOXES):
         raise unknown_name("choice of boxes", str(options.boxes), BOXES)
     options = dataclasses.replace(options, boxes=options.boxes or FORMATS[format_name].boxes)
-    videos = _videos(folder, options, unique_ids=format_name == "coco")
-    if format_name == "mot" and len(videos) > 1:
+    runs = find_runs(folder)
+    videos = _videos(folder, runs, options, unique_ids=format_name == "coco")
+    if FORMATS[format_name].holds_one_video and len(videos) > 1:
         files = {path_inside(out, f"{name}.txt"): frames for name, frames in videos.items()}
     else:
         files = {out: itertools.chain(*videos.values())}
     for path in files:
-        _check_destination(path, options)
+        _check_destination(path, runs, options, is_named=path == out)
 
     counts = {path: _write(path, frames, FORMATS[format_name]) for path, frames in files.items()}
     if options.boxes == "tracked" and not any(counts.values()):
@@ -71,9 +74,10 @@ def _write(path: Path, frames: Iterator[Frame], chosen: Format) -> int:
     return count
 
 
-def _videos(folder: Path, options: Options, *, unique_ids: bool) -> dict[str, Iterator[Frame]]:
+def _videos(
+    folder: Path, runs: list[Path], options: Options, *, unique_ids: bool
+) -> dict[str, Iterator[Frame]]:
     """Returns each run's frames, by the name of its video."""
-    runs = find_runs(folder)
     paired = options.pair(runs, options.read_labels(options.labels)) if options.labels else []
     if unique_ids and len(runs) > 1 and not _have_own_image_ids(paired):
         raise InputError(
@@ -102,9 +106,9 @@ def _have_own_image_ids(runs: list[LabelledRun]) -> bool:
 def _unlabelled(folder: Path, video: str, options: Options) -> Iterator[Frame]:
     """Numbers images and classes from 1, as `load_recording` reads them back."""
     classes = list(enumerate(results.read_run(folder)["classes"], start=1))
-    files = picture_names(input_of(folder))
+    files = footage_of_run(folder).names or ()
     for number, boxes in enumerate(_chosen_boxes(folder, options)):
-        picture = files[number] if number < len(files) else _picture_name(video, number)
+        picture = (number < len(files) and files[number]) or _picture_name(video, number)
         yield Frame(video, number, number + 1, picture, number + 1, classes, boxes)
 
 
@@ -116,14 +120,15 @@ def _labelled(run: LabelledRun, video: str, options: Options) -> Iterator[Frame]
     places = {frame: place for place, frame in enumerate(labels.frames.tolist())}
     for frame, found in enumerate(_chosen_boxes(run.folder, options)):
         if frame in places:
-            tags = {key: column[places[frame]].item() for key, column in labels.tags.items()}
+            tags = {key: column[places[frame]].tolist() for key, column in labels.tags.items()}
             number = tags["number"]
             picture = tags.get("name") or tags.get("file") or _picture_name(run.clip, number)
-            # JSON may number its frames from 1 already, and the text formats are read from 0.
-            mot_number = 1 + (frame if "image_id" in tags or "name" in tags else number)
+            # Other formats may count from 1 already, and the text formats are read from 0.
+            mot_number = 1 + (frame if "image_id" in tags or "file" in tags else number)
             image_id = json.loads(tags["image_id"]) if "image_id" in tags else mot_number
             boxes = found[label_of[found["label"]] >= 0]
             boxes["label"] = label_of[boxes["label"]]
+            boxes["box"] = run.alignment.in_label_pixels(boxes["box"], boxes["frame"])
             yield Frame(video, number, mot_number, picture, image_id, classes, boxes)
 
 
@@ -140,8 +145,16 @@ def _picture_name(video: str, number: int) -> str:
     return f"{video}-{number + 1:07d}.jpg"  # As BDD100K names its frames.
 
 
-def _check_destination(path: Path, options: Options) -> None:
-    is_result = path.name in results.FILES and path.with_name(results.RUN).exists()
-    if is_result or (options.labels and path.exists() and path.samefile(options.labels)):
-        raise InputError(f"{path} is one of the inputs. Choose another --out.")
+def _check_destination(path: Path, runs: list[Path], options: Options, *, is_named: bool) -> None:
+    """--overwrite replaces the file that --out names, but in a folder only earlier exports."""
+    own = [path] if path.name in results.FILES and path.with_name(results.RUN).exists() else []
+    is_image = path.suffix.lower() in IMAGE_SUFFIXES
+    sources = [source for source in map(input_of, runs) if is_image or not source.is_dir()]
+    check_not_input(path, [*own, *sources, *filter(None, [options.labels])])
+    if not is_named and path.is_file():
+        with path.open("rb") as lines:
+            if not all(map(MOT_LINE.fullmatch, lines)):
+                raise InputError(
+                    f"{path} is not an earlier export. Move it, or choose another --out."
+                )
     check_out_file(path, options.overwrite)

@@ -1,5 +1,7 @@
 """COCO results, MOTChallenge and Scalabel, written a frame at a time."""
 
+import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +38,7 @@ class Frame(NamedTuple):
     def rows(self, geometry: np.ndarray) -> Iterator[tuple[list[float], float, int, int]]:
         """Yields each box's `geometry`, score, label and track as plain numbers."""
         # Scores keep every digit: rounding would tie them, and ties change mAP.
-        columns = geometry.round(3), *(self.boxes[name] for name in ("score", "label", "track_id"))
+        columns = geometry.round(4), *(self.boxes[name] for name in ("score", "label", "track_id"))
         return zip(*(column.tolist() for column in columns), strict=True)
 
 
@@ -54,15 +56,22 @@ def _coco(frames: Iterable[Frame]) -> Iterator[bytes]:
     )
 
 
-def _mot(frames: Iterable[Frame]) -> Iterator[bytes]:
-    """Frames, pixels, tracks and classes all count from 1."""
+def _mot(frames: Iterable[Frame], *, with_classes: bool) -> Iterator[bytes]:
+    """Frames, pixels, tracks and classes all count from 1, and every box is fully visible.
+
+    TrackEval refuses any class above 1, so unless asked, several classes are all -1: unstated.
+    """
     for frame in frames:
-        for box, score, label, track in frame.rows(
-            xywh(frame.boxes["box"]) + np.array([1, 1, 0, 0])
-        ):
-            identity = track + 1 if track >= 0 else -1
-            fields = frame.mot_number, identity, *box, score, label + 1, -1, -1
+        is_stated = with_classes or len(frame.classes) == 1
+        geometry = xywh(frame.boxes["box"]) + np.array([1, 1, 0, 0])
+        for box, score, label, track in frame.rows(geometry):
+            identity, kind = track + 1 if track >= 0 else -1, label + 1 if is_stated else -1
+            fields = frame.mot_number, identity, *box, score, kind, 1, -1
             yield f"{','.join(map(str, fields))}\n".encode()
+
+
+MOT_LINE = re.compile(rb"\d+,-?\d+(,-?\d+\.\d{1,4}){4},[\d.e-]+,(-?\d+,1|[1-9]\d*,-1),-1\n")
+"""A line as this release or 0.2.0 writes it. Other trackers end theirs in -1,-1,-1."""
 
 
 def _scalabel(frames: Iterable[Frame]) -> Iterator[bytes]:
@@ -107,10 +116,12 @@ class Format(NamedTuple):
 
     encode: Callable[[Iterable[Frame]], Iterator[bytes]]
     boxes: str
+    holds_one_video: bool = False
 
 
 FORMATS = {
     "coco": Format(_coco, "all"),
-    "mot": Format(_mot, "tracked"),
+    "mot": Format(functools.partial(_mot, with_classes=False), "tracked", True),
+    "mot_classes": Format(functools.partial(_mot, with_classes=True), "tracked", True),
     "scalabel": Format(_scalabel, "all"),
 }

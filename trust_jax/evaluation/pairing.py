@@ -9,6 +9,7 @@ from typing import NamedTuple
 from trust_jax.data.dataset import labels_for
 from trust_jax.data.images import IMAGE_SUFFIXES, list_files
 from trust_jax.data.labels.files import own_name, read_label_set
+from trust_jax.data.labels.fitting import Footage
 from trust_jax.data.labels.table import Labels
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.evaluation.predictions import Alignment
@@ -43,10 +44,10 @@ class Pairing:
             if name in paired:
                 raise InputError(f"{folder} is a second run on {name}. Give one method's folder.")
             clip, labels = labels_for(name, label_set)
-            if self.first_frame is None and (files := picture_names(source)):
-                labels = labels.matching_files(files)
             try:
-                alignment = Alignment(labels, run["classes"], run["frames"], self.class_map)
+                alignment = Alignment(
+                    labels, run["classes"], footage_of_run(folder), self.class_map
+                )
             except InputError as error:
                 raise InputError(f"{folder}: {error}") from None
             paired[name] = LabelledRun(folder, name, clip, alignment)
@@ -84,9 +85,20 @@ def input_of(folder: Path) -> Path:
     return Path(results.read_run(folder)["input"] or folder)
 
 
-def picture_names(source: Path) -> list[str]:
-    """Returns the file name of each frame, if the input is a folder that still exists."""
-    return [file.name for file in list_files(source, IMAGE_SUFFIXES)] if source.is_dir() else []
+def footage_of_run(folder: Path) -> Footage:
+    """Describes the frames that a run saw."""
+    run, source = results.read_run(folder), input_of(folder)
+    sizes, names = results.frame_sizes(folder), results.frame_names(folder)
+    if names is None and sizes is None and source.is_dir():  # 0.2.0 stored neither.
+        names = [file.name for file in list_files(source, IMAGE_SUFFIXES)]
+    is_cut = (
+        not run.get("complete", True)
+        or run.get("max_frames") == run["frames"]
+        or "max_frames" in run.get("edits", "")
+    )
+    fps, first_id = run.get("fps") or 0, run.get("first_image_id")
+    footage = Footage(run["frames"], sizes, names, fps, is_cut, first_image_id=first_id)
+    return footage.read_from(source)
 
 
 def _video_name(run: Path, source: Path, label_set: Mapping[str, Labels], is_alone: bool) -> str:

@@ -123,7 +123,8 @@ class Scorer:
     def _dataset(self, labels: Labels) -> Any:
         iscrowd = labels.role != Role.OBJECT
         columns = labels.frame, labels.label, xywh(labels.box), iscrowd.astype(int)
-        rows = zip(*(column.tolist() for column in columns), strict=True)
+        is_kept = labels.role != Role.UNSCORED
+        rows = zip(*(column[is_kept].tolist() for column in columns), strict=True)
         dataset = self._dataset_type()
         dataset.dataset = {
             "images": [{"id": frame} for frame in labels.frames.tolist()],

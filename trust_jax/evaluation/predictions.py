@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from trust_jax.data.class_names import abridged
+from trust_jax.data.labels.fitting import Footage, fit_labels
 from trust_jax.data.labels.table import Labels, plain_name
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.pipeline import results
@@ -87,18 +88,24 @@ class Alignment:
         self,
         labels: Labels,
         class_names: Sequence[str],
-        num_frames: int,
+        footage: Footage | int,
         class_map: Mapping[str, str] | None = None,
     ) -> None:
-        """Matches classes by name, whatever their case, after `class_map` renames the run's."""
-        self.labels = labels.select(labels.frames < num_frames)
-        if not len(self.labels.frames):
-            raise InputError(
-                f"None of the {num_frames} frames that ran is labelled. If the labels "
-                "number the video's first frame otherwise than 0, pass --first_frame."
-            )
+        """Matches classes by name, whatever their case, after `class_map` renames the run's.
+
+        `footage` may be just the number of frames that ran.
+        """
+        self.labels = fit_labels(
+            labels, footage if isinstance(footage, Footage) else Footage(footage)
+        )
         self.label_of = _match_classes(class_names, labels.class_names, class_map or {})
         self.requested = np.isin(np.arange(len(labels.class_names)), self.label_of)
+        if not self.requested.any() and "".join(labels.class_names).isdecimal():
+            raise InputError(
+                f"The labels have no class names, only numbers ({abridged(labels.class_names)}). "
+                "For YOLO, put its classes.txt or data.yaml beside them; or pair them as in "
+                f"--class_map={class_names[0]}:0."
+            )
         if not self.requested.any():
             raise InputError(
                 f"No requested class ({abridged(class_names)}) is labelled "
@@ -106,10 +113,18 @@ class Alignment:
             )
 
     def __call__(self, predictions: Predictions) -> Predictions:
-        """Returns the boxes that can be scored, in the labels' classes."""
+        """Returns the boxes that can be scored, in the labels' classes and pixels."""
         label = self.label_of[predictions.label]
         renamed = dataclasses.replace(predictions, class_names=self.labels.class_names, label=label)
-        return renamed.select((label >= 0) & np.isin(predictions.frame, self.labels.frames))
+        found = renamed.select((label >= 0) & np.isin(predictions.frame, self.labels.frames))
+        return dataclasses.replace(found, box=self.in_label_pixels(found.box, found.frame))
+
+    def in_label_pixels(
+        self, box: Float[np.ndarray, "boxes 4"], frame: Int[np.ndarray, " boxes"]
+    ) -> Float[np.ndarray, "boxes 4"]:
+        if (scale := self.labels.tags.get("scale")) is None:
+            return box
+        return box * np.tile(scale[np.searchsorted(self.labels.frames, frame)], 2)
 
 
 def xywh(corners: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, "boxes 4"]:

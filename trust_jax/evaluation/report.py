@@ -14,15 +14,18 @@ from trust_jax.data.storage import atomic_write
 from trust_jax.evaluation import conditions
 from trust_jax.evaluation.bootstrap import Interval, paired_interval
 from trust_jax.evaluation.precision import MAX_DETECTIONS, Matches, pooled_precision
-from trust_jax.evaluation.tracking import TrackCounts, pooled_tracking
+from trust_jax.evaluation.tracking import ShownCounts, TrackCounts, pooled_tracking
 
-TITLES = {
-    "map50": "mAP@0.5",
-    "map": "mAP@[.5:.95]",
+_RANKING_TITLES = {"map50": "mAP@0.5", "map": "mAP@[.5:.95]"}
+_SHOWN_TITLES = {"precision": "Precision", "recall": "Recall", "f1": "F1"}
+_TRACK_TITLES = {
     "hota": "HOTA",
     "idf1": "IDF1",
     "id_switches": "ID switches",
+    "tracks_per_object": "Tracks per object",
+    "tracks_per_found_object": "Per object found",
 }
+TITLES = _RANKING_TITLES | _SHOWN_TITLES | _TRACK_TITLES
 
 _BREAKDOWNS = {
     "per_condition": conditions.conditions,
@@ -41,6 +44,7 @@ class VideoResult(NamedTuple):
         labels: Of the frames that were scored.
         matches: For each requested class.
         tracks: None when tracking was not scored.
+        shown: For each requested class; None when no threshold was applied.
     """
 
     name: str
@@ -48,6 +52,7 @@ class VideoResult(NamedTuple):
     labels: Labels
     matches: Mapping[str, Matches]
     tracks: TrackCounts | None = None
+    shown: Mapping[str, ShownCounts] | None = None
 
 
 def summarise(videos: Sequence[VideoResult]) -> dict[str, Any]:
@@ -72,18 +77,24 @@ def summarise(videos: Sequence[VideoResult]) -> dict[str, Any]:
 def gains(
     report: Mapping[str, Any], baseline: Mapping[str, Any], clips: Mapping[str, str]
 ) -> dict[str, Interval]:
-    """Returns, for each metric, the mean gain per video. `clips` gives each video's clip."""
+    """Returns, for each metric, the mean gain per video. `clips` gives each video's clip.
+
+    Tracks are compared only if both methods show some, and otherwise their gains are NaN.
+    """
     ours, theirs = report["per_video"], baseline["per_video"]
+    have_tracks = report["counts"]["tracks"] > 0 and baseline["counts"]["tracks"] > 0
     return {
         metric: paired_interval(
             [ours[name][metric] - theirs[name][metric] for name in clips], list(clips.values())
         )
+        if have_tracks or metric not in _TRACK_TITLES
+        else Interval(np.nan, np.nan, np.nan)
         for metric in TITLES
     }
 
 
 def format_report(report: Mapping[str, Any]) -> str:
-    """Returns a Markdown table for the classes, and one for each breakdown that says more."""
+    """Returns Markdown tables of the boxes and tracks, by class and by each breakdown there is."""
     sections = {
         "Class": {**report["per_class"], "all classes": report},
         "Video": report["per_video"] if len(report["per_video"]) > 1 else {},
@@ -94,9 +105,15 @@ def format_report(report: Mapping[str, Any]) -> str:
     }
     tables = []
     for title, rows in sections.items():
-        if metrics := [key for key in TITLES if any(key in row for row in rows.values())]:
-            cells = [[name, *(row[key] for key in metrics)] for name, row in rows.items()]
-            tables.append(markdown([title, *(TITLES[key] for key in metrics)], cells))
+        for columns in _RANKING_TITLES | _SHOWN_TITLES, _TRACK_TITLES:
+            metrics = [
+                key
+                for key in columns
+                if any(not np.isnan(row.get(key, np.nan)) for row in rows.values())
+            ]
+            if metrics:
+                cells = [[name, *(row[key] for key in metrics)] for name, row in rows.items()]
+                tables.append(markdown([title, *(TITLES[key] for key in metrics)], cells))
     if "gain" in report:
         cells = [
             [TITLES[key], str(gain)]
@@ -134,13 +151,38 @@ def _figures(videos: Sequence[VideoResult]) -> dict[str, Any]:
     precision = pooled_precision([video.matches for video in videos])
     counts = [video.tracks for video in videos if video.tracks is not None]
     tracking = pooled_tracking(counts if len(counts) == len(videos) else [])
-    untracked = (np.nan,) * 3
-    overall = *precision[:2], *(tracking[:3] if tracking.per_class else untracked)
+    shown = [(name, row) for video in videos for name, row in (video.shown or {}).items()]
+
+    def row(
+        ranking: Sequence[float], tracks: Sequence[float] | None, *names: str
+    ) -> dict[str, Any]:
+        return {
+            **dict(zip(_RANKING_TITLES, ranking, strict=True)),
+            **dict(zip(_TRACK_TITLES, tracks or [np.nan] * 3, strict=False)),
+            **_shown_figures([counts for name, counts in shown if name in names or not names]),
+        }
+
     per_class = {
-        name: dict(zip(TITLES, (*figures, *tracking.per_class.get(name, untracked)), strict=True))
-        for name, figures in precision.per_class.items()
+        name: row(ranking, tracking.per_class.get(name), name)
+        for name, ranking in precision.per_class.items()
     }
-    return {**dict(zip(TITLES, overall, strict=True)), "per_class": per_class}
+    overall = row(precision[:2], tracking[:3] if tracking.per_class else None)
+    return {**overall, "per_class": per_class}
+
+
+def _shown_figures(parts: Sequence[ShownCounts]) -> dict[str, Any]:
+    def ratio(numerator: float, denominator: float) -> float:
+        return numerator / denominator if denominator else np.nan
+
+    total = ShownCounts(*np.reshape(parts, (-1, len(ShownCounts._fields))).sum(axis=0).tolist())
+    return {
+        "precision": ratio(100 * total.hits, total.boxes),
+        "recall": ratio(100 * total.hits, total.true_boxes),
+        "f1": ratio(200 * total.hits, total.boxes + total.true_boxes),
+        "tracks_per_object": ratio(total.tracks, total.objects),
+        "tracks_per_found_object": ratio(total.found_tracks, total.found_objects),
+        "counts": {key: n if np.isnan(n) else int(n) for key, n in total._asdict().items()},
+    }
 
 
 def _by_group(

@@ -13,8 +13,8 @@ from trust_jax.errors import InputError
 from trust_jax.evaluation.pairing import LabelledRun, Pairing, find_runs
 from trust_jax.evaluation.precision import Scorer
 from trust_jax.evaluation.predictions import Predictions
-from trust_jax.evaluation.report import VideoResult, gains, summarise, write_json
-from trust_jax.evaluation.tracking import count_tracks
+from trust_jax.evaluation.report import VideoResult, gains, summarise
+from trust_jax.evaluation.tracking import count_shown, count_tracks
 from trust_jax.pipeline import results
 from trust_jax.pipeline.thresholds import thresholds_of
 
@@ -46,7 +46,7 @@ def evaluate(folder: Path, labels: Path, options: Options) -> dict[str, Any]:
         report["baseline"] = str(options.baseline)
         clips = {video.name: video.clip for video in videos}
         report["gain"] = gains(report, summarise(others), clips)
-    write_json(folder / results.METRICS, report)
+    results.write_metrics(folder, report)
     return report
 
 
@@ -56,7 +56,8 @@ def _score(run: LabelledRun, evaluator: str) -> VideoResult:
     thresholds = thresholds_of(results.read_run(run.folder))
     has_tracks = alignment.labels.has_tracks
     tracks = count_tracks(alignment, predictions, thresholds) if has_tracks else None
-    return VideoResult(run.name, run.clip, alignment.labels, matches, tracks)
+    shown = count_shown(alignment, predictions, thresholds)
+    return VideoResult(run.name, run.clip, alignment.labels, matches, tracks, shown)
 
 
 def _explain_gaps(report: Mapping[str, Any], videos: list[VideoResult]) -> None:

@@ -1,15 +1,15 @@
-"""HOTA, IDF1 and identity switches, computed by TrackEval."""
+"""How good the shown boxes are: their hits and tracks, and TrackEval's HOTA, IDF1 and switches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from hotcoco.primitives import bbox_iou
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from scipy.optimize import linear_sum_assignment
 from trackeval import metrics
 
-from trust_jax.data.labels.table import Role
+from trust_jax.data.labels.table import Labels, Role
 from trust_jax.evaluation.predictions import Alignment, Predictions, xywh
 
 TrackCounts = Mapping[str, list[dict[str, Any]]]
@@ -40,20 +40,84 @@ class Tracking(NamedTuple):
     per_class: dict[str, tuple[float, float, int]]
 
 
-def count_tracks(
-    alignment: Alignment, predictions: Predictions, threshold: float | Float[np.ndarray, " classes"]
-) -> TrackCounts:
-    """Compares the tracked boxes that score `threshold` or more with the labelled tracks.
+class ShownCounts(NamedTuple):
+    """What a viewer sees of one class in one video. Counts add up over classes and videos.
 
-    The threshold is one number, or one for each of the predictions' classes.
+    Attributes:
+        boxes: Those shown, except any that the labels say to ignore.
+        true_boxes: Those labelled.
+        hits: Pairs of the two, at IoU 0.5.
+        tracks: The identities among `boxes`.
+        objects: The identities among `true_boxes`; NaN if the labels have none.
+        found_tracks: The `tracks` with a hit.
+        found_objects: The `objects` that one of those hit; NaN likewise.
     """
-    lowest = threshold[predictions.label] if isinstance(threshold, np.ndarray) else threshold
-    shown = (predictions.track_id >= 0) & (predictions.score >= lowest)
-    found = alignment(predictions.select(shown))
+
+    boxes: float
+    true_boxes: float
+    hits: float
+    tracks: float
+    objects: float
+    found_tracks: float
+    found_objects: float
+
+
+class _Frame(NamedTuple):
+    """The objects of one class, the boxes that count for or against them, and their IoU."""
+
+    true_ids: Int[np.ndarray, " objects"]
+    found_ids: Int[np.ndarray, " boxes"]
+    overlap: Float[np.ndarray, "objects boxes"]
+
+
+Threshold = float | Float[np.ndarray, " classes"]
+"""The score from which a box is shown: one number, or one for each of the predictions' classes."""
+
+
+def count_shown(
+    alignment: Alignment, predictions: Predictions, threshold: Threshold
+) -> dict[str, ShownCounts]:
+    """Compares the boxes that reach `threshold`, tracked or not, with each class's labels."""
+    counts, has_tracks = {}, alignment.labels.has_tracks
+    for name, frames in _by_class(alignment, predictions, threshold):
+        true_ids, found_ids, _ = zip(*frames, strict=True)
+        matches = (_matched(frame.overlap) for frame in frames)
+        hits = np.hstack(
+            [
+                [frame.true_ids[rows], frame.found_ids[columns]]
+                for frame, (rows, columns) in zip(frames, matches, strict=True)
+            ]
+        )
+        truth, found = np.concatenate(true_ids), np.concatenate(found_ids)
+        found_objects, found_tracks = hits[:, hits[1] >= 0]
+        counts[name] = ShownCounts(
+            boxes=len(found),
+            true_boxes=len(truth),
+            hits=hits.shape[1],
+            tracks=len(np.unique(found[found >= 0])),
+            objects=len(np.unique(truth)) if has_tracks else np.nan,
+            found_tracks=len(np.unique(found_tracks)),
+            found_objects=len(np.unique(found_objects)) if has_tracks else np.nan,
+        )
+    return counts
+
+
+def count_tracks(
+    alignment: Alignment, predictions: Predictions, threshold: Threshold
+) -> TrackCounts:
+    """Compares the tracked boxes that reach `threshold` with the labelled tracks."""
     counts = {}
-    for label in np.flatnonzero(alignment.requested).tolist():
-        sequence = _sequence(alignment, found.select(found.label == label), label)
-        counts[found.class_names[label]] = [metric.eval_sequence(sequence) for metric in _METRICS]
+    for name, frames in _by_class(
+        alignment, predictions.select(predictions.track_id >= 0), threshold
+    ):
+        true_ids, found_ids, overlaps = zip(*frames, strict=True)
+        sequence = {
+            "num_timesteps": len(frames),
+            "similarity_scores": overlaps,
+            **_numbered("gt", true_ids),
+            **_numbered("tracker", found_ids),
+        }
+        counts[name] = [metric.eval_sequence(sequence) for metric in _METRICS]
     return counts
 
 
@@ -75,46 +139,50 @@ def pooled_tracking(videos: Sequence[TrackCounts]) -> Tracking:
     return Tracking(float(np.mean(hotas)), float(np.mean(idf1s)), sum(switches), per_class)
 
 
-def _sequence(alignment: Alignment, found: Predictions, label: int) -> dict[str, Any]:
-    """Returns one class of one video as TrackEval's metrics take it."""
-    labels = alignment.labels
-    rows = labels.label == label
-    true_frame, true_id, role = labels.frame[rows], labels.track_id[rows], labels.role[rows]
-    true_box, found_box = xywh(labels.box[rows]), xywh(found.box)
+def _by_class(
+    alignment: Alignment, predictions: Predictions, threshold: Threshold
+) -> Iterator[tuple[str, list[_Frame]]]:
+    lowest = threshold[predictions.label] if isinstance(threshold, np.ndarray) else threshold
+    shown = alignment(predictions.select(predictions.score >= lowest))
+    for label in np.flatnonzero(alignment.requested).tolist():
+        frames = _frames(alignment.labels, label, shown.select(shown.label == label))
+        yield shown.class_names[label], list(frames)
 
-    true_ids, found_ids, similarities = [], [], []
+
+def _frames(labels: Labels, label: int, found: Predictions) -> Iterator[_Frame]:
+    """Leaves out what TrackEval's MOTChallenge and KITTI readers do, for any format's labels.
+
+    Those are boxes that match a distractor, and unmatched ones inside a region or too small.
+    """
+    rows = labels.label == label
+    true_frame, true_id, true_role = labels.frame[rows], labels.track_id[rows], labels.role[rows]
+    true_box, found_box = xywh(labels.box[rows]), xywh(found.box)
     for frame in labels.frames:
         truth = slice(*np.searchsorted(true_frame, [frame, frame + 1]))
         boxes = slice(*np.searchsorted(found.frame, [frame, frame + 1]))
+        role = true_role[truth]
+        is_region, is_object = role == Role.REGION, role == Role.OBJECT
         # Against a region, the overlap is the share of the box that lies inside it.
-        overlap = bbox_iou(found_box[boxes], true_box[truth], role[truth] == Role.REGION)
-        overlap = overlap.reshape(len(found_box[boxes]), len(role[truth])).T
-        kept, objects = ~_ignored(overlap, role[truth]), role[truth] == Role.OBJECT
-        true_ids.append(true_id[truth][objects])
-        found_ids.append(found.track_id[boxes][kept])
-        similarities.append(overlap[objects][:, kept])
-    return {
-        "num_timesteps": len(similarities),
-        "similarity_scores": similarities,
-        **_numbered("gt", true_ids),
-        **_numbered("tracker", found_ids),
-    }
+        overlap = bbox_iou(found_box[boxes], true_box[truth], is_region)
+        overlap = overlap.reshape(len(found_box[boxes]), len(role)).T
+
+        ignored = (overlap[is_region] > _MIN_OVERLAP + _ROUNDING).any(axis=0)
+        ignored |= found_box[boxes, 3] <= labels.min_height
+        matches, columns = _matched(overlap[~is_region])
+        ignored[columns] = role[~is_region][matches] == Role.DISTRACTOR
+        kept_ids = found.track_id[boxes][~ignored]
+        yield _Frame(true_id[truth][is_object], kept_ids, overlap[is_object][:, ~ignored])
 
 
-def _ignored(
-    overlap: Float[np.ndarray, "labels boxes"], role: Int[np.ndarray, " labels"]
-) -> Bool[np.ndarray, " boxes"]:
-    """TrackEval's rule: drop boxes that match a distractor, and unmatched ones inside a region."""
-    is_region = role == Role.REGION
-    ignored = (overlap[is_region] > _MIN_OVERLAP + _ROUNDING).any(axis=0)
-    gated = np.where(overlap >= _MIN_OVERLAP - _ROUNDING, overlap, 0)[~is_region]
-    rows, columns = linear_sum_assignment(gated, maximize=True)
-    matched = gated[rows, columns] > 0
-    ignored[columns[matched]] = role[~is_region][rows[matched]] == Role.DISTRACTOR
-    return ignored
+def _matched(overlap: Float[np.ndarray, "labels boxes"]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows and columns of the pairs, of IoU 0.5 or more, with the most IoU in all."""
+    gated = np.where(overlap >= _MIN_OVERLAP - _ROUNDING, overlap, 0)
+    rows, columns = linear_sum_assignment(-gated)
+    is_pair = gated[rows, columns] > 0
+    return rows[is_pair], columns[is_pair]
 
 
-def _numbered(side: str, ids: list[np.ndarray]) -> dict[str, Any]:
+def _numbered(side: str, ids: Sequence[np.ndarray]) -> dict[str, Any]:
     """Renumbers identities from 0 without gaps, since TrackEval indexes arrays by them."""
     distinct = np.unique(np.concatenate(ids))
     return {

@@ -53,8 +53,13 @@ def scalabel(category="car", **attributes):
         (scalabel("other person"), "pedestrian", Role.REGION),
         (scalabel("Other_Person "), "pedestrian", Role.REGION),
         ("1,1,11,21,30,40,1,-5.0,11.9,0.7", "pedestrian", Role.OBJECT),
-        ("1,1,11,21,30,40,0,-1,-1,-1", "pedestrian", Role.REGION),
-        ("1,1,11,21,30,40,0,8,1\n1,2,1,1,5,5,0,3,1", "pedestrian", Role.DISTRACTOR),
+        ("1,1,11,21,30,40,0,-1,-1,-1", "pedestrian", Role.UNSCORED),
+        ("1,1,11,21,30,40,0,8,1", "pedestrian", Role.DISTRACTOR),
+        ("1,1,11,21,30,40,0,3,1", "pedestrian", Role.UNSCORED),
+        ("1,1,11,21,30,40,1,0,0,0", "pedestrian", Role.OBJECT),
+        ("1,1,10,20,30,40,1,4,0,2", "car", Role.OBJECT),
+        ("10,20,30,40,1,9,0,1,", "bus", Role.OBJECT),
+        (KITTI.format(0, 0, "Car").replace("Car 0", "Car 1"), "car", Role.DISTRACTOR),
         (KITTI.format(0, 0, "Car"), "car", Role.OBJECT),
         (KITTI.format(0, 0, "Person"), "pedestrian", Role.DISTRACTOR),
     ],
@@ -97,10 +102,18 @@ def test_text_as_people_save_it(tmp_path, content):
         (coco(image_id=6), r"annotations\[0\]: image_id 6"),
         (coco(bbox=[1, 2, 3]), "not valid COCO"),
         (coco([{"id": 5, "frame_id": 0}, {"id": 6, "frame_id": 0}]), "video_id"),
-        (coco([{"id": 5, "frame_id": 1}, {"id": 6, "frame_id": 2}]), "--first_frame"),
+        ("1,1,11,21,30,40,1,2,1", "class 2"),
+        ("1,1,11,21,30,40,1,2,-1,-1", "class 2"),
+        ("10,20,30,40,1,4,0", "not MOTChallenge's width"),
+        ("0 11 21 30 40", "fractions of the image, not 40"),
+        ("0 0.5 0.5 0.1 0.1 0.93", "ends in a score"),
+        ("<annotations><track", "not valid XML"),
+        ('<!DOCTYPE a [<!ENTITY b "c">]><annotations>&b;</annotations>', "XML entities"),
+        ('<annotations><track label="a"/></annotations>', "not valid CVAT XML: 'id' is missing"),
+        ("<annotations><meta><stop_frame>99999999999</stop_frame></meta></annotations>", "over 10"),
         (scalabel(None), "frame 0 of v: a class has no name"),
         (scalabel() * 2, "listed twice"),
-        ([{"image_id": 1, "score": 1}], "not valid Scalabel"),
+        ([{"image_id": 1, "score": 1}], "any known format"),
     ],
 )
 def test_bad_files_are_refused_with_the_cause(tmp_path, content, message):
@@ -130,6 +143,22 @@ def test_coco_videos_and_track_fields(tmp_path):
     assert len(read_labels(tmp_path / "labels.txt", "a").box) == 1
 
 
+@pytest.mark.parametrize("videos", [[], [{"id": 1, "name": "video"}]])
+def test_files_with_the_same_video_id_stay_apart(tmp_path, videos):
+    for name, left in ("a", 1), ("b", 2):
+        document = coco([{"id": 5, "frame_id": 0, "video_id": 1}], bbox=[left, 0, 9, 9])
+        read(tmp_path, document | {"videos": videos}, f"{name}.json")
+    assert {name: v.box[0, 0] for name, v in read_label_set(tmp_path).items()} == {"a": 1, "b": 2}
+
+
+def test_two_files_for_one_video_are_refused(tmp_path):
+    for name in "ab":
+        images = [{"id": 5 + i, "frame_id": 0, "video_id": i} for i in range(2)]
+        read(tmp_path, coco(images), f"{name}.json")
+    with pytest.raises(InputError, match=r"a\.json and .*b\.json both label"):
+        read_label_set(tmp_path)
+
+
 def test_spellings_of_one_class_are_merged(tmp_path):
     document = {"config": {"categories": [{"name": "car"}]}, "frames": scalabel(" CAR")}
     assert read(tmp_path, document)["v"].class_names == ("car",)
@@ -157,7 +186,7 @@ def test_motchallenge_folders_and_cvat_class_names(tmp_path):
 
 def test_seq_csv_fills_in_only_the_tags_that_frames_lack(tmp_path):
     (tmp_path / "seq.csv").write_text(
-        "video,shift_type,start_weather_coarse\nv,clear_to_foggy,clear"
+        "My sequences\nvideo,shift_type,start_weather_coarse\nv,clear_to_foggy,clear"
     )
     frames = scalabel()
     frames[0]["attributes"] = {"weather_coarse": "foggy"}
@@ -181,6 +210,8 @@ def test_real_files_equal_their_coco_conversions(shared, own_format, clip, size)
 
     found, expected = table(shared / own_format), table(shared / f"clips/{clip}/labels.json")
     found[:, 1:5] = found[:, 1:5].clip(0, size * 2)  # The conversions stop at the picture's edge.
+    if size[0] != 640:  # They also keep what KITTI's benchmark excuses.
+        found, expected = found[:, :5], expected[:, :5]
     np.testing.assert_allclose(np.sort(found, axis=0), np.sort(expected, axis=0), atol=0.11)
 
 

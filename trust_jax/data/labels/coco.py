@@ -4,21 +4,26 @@ import collections
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from natsort import natsorted, ns
-
-from trust_jax.data.labels.table import Annotation, Labels, Role, class_name, plain_name
+from trust_jax.data.labels import file_names
+from trust_jax.data.labels.source import Source
+from trust_jax.data.labels.table import Annotation, Labels, Numbering, Role, class_name, plain_name
 from trust_jax.errors import InputError
 
 
-def read_coco(document: Mapping[str, Any], path: Path) -> dict[str, Labels]:
-    """Returns each video's labels by name."""
+def recognises(source: Source) -> bool:
+    return isinstance(source.json, dict) and "images" in source.json
+
+
+def read(source: Source) -> dict[str, Labels]:
+    document, path = source.json, source.path
     names = category_names(document, path)
     places = image_places(document, path)
 
     frames: dict[str, dict[int, dict[str, str]]] = collections.defaultdict(dict)
+    sizes, numbered = {}, set()
     for image in document["images"]:
         video, frame = places[image["id"]]
         if frame in frames[video]:
@@ -27,7 +32,10 @@ def read_coco(document: Mapping[str, Any], path: Path) -> dict[str, Labels]:
             )
         frames[video][frame] = {"image_id": json.dumps(image["id"])}
         if file_name := image.get("file_name"):
-            frames[video][frame]["file"] = PurePosixPath(file_name).name
+            frames[video][frame]["file"] = file_names.base_name(file_name)
+        sizes[video, frame] = image.get("width") or 0, image.get("height") or 0
+        if "frame_id" in image:
+            numbered.add(video)
 
     annotations = collections.defaultdict(list)
     for index, entry in enumerate(document["annotations"]):
@@ -40,16 +48,22 @@ def read_coco(document: Mapping[str, Any], path: Path) -> dict[str, Labels]:
             Annotation(place, frame, name, corners(entry), _track(entry), role)
         )
 
-    ids: dict[str, Any] = {}
-    for category, name in names.items():
-        ids.setdefault(plain_name(name), category)  # Spellings of one class are merged.
-    return {
-        video: dataclasses.replace(
-            Labels.from_annotations(list(names.values()), annotations[video], video_frames),
-            class_ids=tuple(ids.values()),
+    # Spellings of one class are merged, under the id that the boxes use: Roboflow lists a parent
+    # category without boxes first, often by the name of a real one.
+    uses = collections.Counter(entry["category_id"] for entry in document["annotations"])
+    ids = {plain_name(names[id_]): id_ for id_ in sorted(names, key=uses.__getitem__)}
+    info = document.get("info")
+    fps = info.get("fps") if isinstance(info, dict) else None
+    videos = {}
+    for video, video_frames in frames.items():
+        labels = Labels.from_annotations(list(names.values()), annotations[video], video_frames)
+        videos[video] = dataclasses.replace(
+            labels.with_size([sizes[video, frame] for frame in sorted(video_frames)]),
+            class_ids=tuple(ids[plain_name(name)] for name in labels.class_names),
+            numbering=Numbering.FROM_0_OR_1 if video in numbered else Numbering.FILE_NAMES,
+            fps=fps if isinstance(fps, int | float) else 0,
         )
-        for video, video_frames in frames.items()
-    }
+    return videos
 
 
 def category_names(document: Mapping[str, Any], path: Path) -> dict[Any, str]:
@@ -59,12 +73,15 @@ def category_names(document: Mapping[str, Any], path: Path) -> dict[Any, str]:
 def image_places(document: Mapping[str, Any], path: Path) -> dict[Any, tuple[str, int]]:
     """Returns the video and frame of each image id.
 
-    Images without a `frame_id` follow each other in the order in which their files would be read.
+    Images without a `frame_id` are counted in the order of their file names.
     """
     video_names = {
         video["id"]: video.get("name", video.get("file_name", video["id"]))
         for video in document.get("videos", [])
     }
+    ids = {image.get("video_id", "") for image in document["images"]}
+    if len(ids) == 1 and isinstance(video_names.get(only := ids.pop(), only), int):
+        video_names[only] = ""  # A bare number names nothing, so the file's name will.
     videos = collections.defaultdict(list)
     for image in document["images"]:
         video_id = image.get("video_id", "")
@@ -93,11 +110,9 @@ def corners(entry: Mapping[str, Any]) -> tuple[float, float, float, float]:
 def _frame_numbers(images: Sequence[Mapping[str, Any]]) -> list[int]:
     if any("frame_id" in image for image in images):
         return [int(image["frame_id"]) for image in images]
-    ordered = natsorted(
-        images, key=lambda image: image.get("file_name", image["id"]), alg=ns.IGNORECASE
+    return file_names.ranks(
+        [file_names.base_name(str(image.get("file_name") or image["id"])) for image in images]
     )
-    rank = {image["id"]: frame for frame, image in enumerate(ordered)}
-    return [rank[image["id"]] for image in images]
 
 
 def _track(entry: Mapping[str, Any]) -> str | None:

@@ -1,13 +1,55 @@
-"""Reads a label file, recognising its format from what it holds."""
+"""Reads a label file or folder, recognising its format from what it holds."""
 
+import collections
+import dataclasses
 import os
 from pathlib import Path
-from typing import Any
 
 from trust_jax.data import text
-from trust_jax.data.labels import coco, kitti, mot, scalabel
-from trust_jax.data.labels.table import Labels
+from trust_jax.data.labels import (
+    coco,
+    cvat,
+    kitti,
+    label_studio,
+    mot,
+    roboflow,
+    scalabel,
+    visdrone,
+    voc,
+    yolo,
+)
+from trust_jax.data.labels.source import Source
+from trust_jax.data.labels.table import Labels, Numbering
 from trust_jax.errors import InputError, unknown_name
+
+FORMATS = {
+    "YOLO": yolo,
+    "COCO JSON": coco,
+    "Label Studio JSON": label_studio,
+    "Scalabel JSON": scalabel,
+    "CVAT XML": cvat,
+    "Pascal VOC XML": voc,
+    "VisDrone": visdrone,
+    "KITTI tracking": kitti,
+    "MOTChallenge": mot,
+}
+"""Tried in order. Each has `recognises(source)`, and `read(source)`, which returns labels by the
+video's name, or by "" where the file gives none."""
+
+_LAYOUTS = (
+    ("gt/gt.txt",),
+    ("*/gt/gt.txt", "*/labels.json", "*/annotations.xml", *(f"*/{n}" for n in yolo.NAME_FILES)),
+    ("*.json", "*.xml"),
+    ("annotations/*.json", "*/_annotations.coco.json", "annotations/*.txt", "label_02/*.txt"),
+    ("*.txt",),
+    ("*.csv",),
+)
+"""Where a folder keeps a file for each video. The first line with any file is taken."""
+
+SIDE_FILES = ("labels.txt", "seqinfo.ini", "seq.csv", "README.roboflow.txt", *yolo.NAME_FILES)
+"""What the formats read beside or above a label file."""
+
+_TOOLS_OWN_NAMES = ("annotations.xml", "_annotations.coco.json", "result.json", *yolo.NAME_FILES)
 
 
 def read_labels(path: str | os.PathLike[str], video: str | None = None) -> Labels:
@@ -23,54 +65,62 @@ def read_labels(path: str | os.PathLike[str], video: str | None = None) -> Label
 def read_label_set(
     path: str | os.PathLike[str], first_frame: int | None = None
 ) -> dict[str, Labels]:
-    """Returns the labels of every video, by name.
+    """Returns the labels of every video, by name. `fit_labels` lines them up with its frames.
 
     Args:
-        path: A COCO, Scalabel (SHIFT, BDD100K), MOTChallenge or KITTI tracking file. Or a folder
-            with a file for each video: NAME.json, NAME.txt, NAME/labels.json or NAME/gt/gt.txt.
+        path: A file or folder in one of `FORMATS`, or a folder with such a file for each video.
         first_frame: The labelled frame with which each video begins, counted from 0 in text
-            formats and as written in JSON. By default it is 0, unless that is in doubt.
+            formats and otherwise as written. It settles any doubt about the numbering.
     """
-    path = Path(path)
-    if not path.is_dir():
-        videos = _read_file(path)
-    else:
-        patterns = ("gt/gt.txt", "*/gt/gt.txt", "*/labels.json", "*.json", "*.txt")
-        files = next(filter(None, (sorted(path.glob(pattern)) for pattern in patterns)), [])
-        videos = {name: labels for file in files for name, labels in _read_file(file).items()}
+    videos = _read(Source(Path(path)))
     if not any(len(labels.frames) for labels in videos.values()):
         raise InputError(f"{path} labels no frames.")
-    if first_frame is None and all(map(_counts_from_one, videos.values())):
-        raise InputError(
-            f"{path} numbers its frames from 1. Pass --first_frame=1 if that is the video's first "
-            "frame, or --first_frame=0 if the first is unlabelled."
-        )
-    return {name: labels.starting_at(first_frame or 0) for name, labels in videos.items()}
-
-
-def _counts_from_one(labels: Labels) -> bool:
-    return labels.frames[:2].tolist() in ([1], [1, 2])
+    if first_frame is not None:
+        return {name: labels.starting_at(first_frame) for name, labels in videos.items()}
+    if all(labels.frames[:2].tolist() in ([1], [1, 2]) for labels in videos.values()):
+        return videos
+    return {
+        name: dataclasses.replace(labels, numbering=Numbering.FROM_0)
+        if labels.numbering is Numbering.FROM_0_OR_1
+        else labels
+        for name, labels in videos.items()
+    }
 
 
 def own_name(path: Path) -> str:
     """Returns the video that a file is about: its stem, or its folder if the stem says nothing."""
-    return mot.sequence_folder(path).name if path.stem in ("gt", "det", "labels") else path.stem
+    if path.stem in ("gt", "det", "labels") or path.name in _TOOLS_OWN_NAMES:
+        return mot.sequence_folder(path).name
+    return path.absolute().name if path.is_dir() else path.stem
 
 
-def _read_file(path: Path) -> dict[str, Labels]:
-    content = text.read_text(path)
-    if text.is_json(content, path):
-        videos = _read_json(text.parse_json(content, path), path)
-    else:
-        rows = text.parse_frame_table(content, path, mot.MIN_COLUMNS)
-        is_kitti = rows and len(rows[0].fields) in kitti.COLUMNS
-        videos = {"": kitti.read_kitti(rows) if is_kitti else mot.read_mot(rows, path)}
-    return {name or own_name(path): labels for name, labels in videos.items()}
+def _read(source: Source) -> dict[str, Labels]:
+    for title, reader in FORMATS.items():
+        with text.expecting(title, source.path):
+            if reader.recognises(source):
+                return {
+                    name or own_name(source.path): roboflow.as_resized(labels, source.path)
+                    for name, labels in reader.read(source).items()
+                }
+    layouts = ([file for each in layout for file in source.files(each)] for layout in _LAYOUTS)
+    if files := next(filter(None, layouts), None):
+        return _read_each(files)
+    raise InputError(f"{source.path} labels no frames in any known format: {', '.join(FORMATS)}.")
 
 
-def _read_json(document: Any, path: Path) -> dict[str, Labels]:
-    if isinstance(document, dict) and "frames" not in document:
-        with text.expecting("COCO JSON", path):
-            return coco.read_coco(document, path)
-    with text.expecting("Scalabel JSON", path):
-        return scalabel.read_scalabel(document, path)
+def _read_each(files: list[Path]) -> dict[str, Labels]:
+    """Files that call their one video by the same name are told apart by their own names."""
+    contents = {file: _read(Source(file)) for file in files}
+    uses = collections.Counter(name for videos in contents.values() for name in videos)
+    owners: dict[str, Path] = {}
+    label_set = {}
+    for file, videos in contents.items():
+        for given, labels in videos.items():
+            name = own_name(file) if uses[given] > 1 and len(videos) == 1 else given
+            if owners.setdefault(name, file) != file:
+                raise InputError(
+                    f"{owners[name]} and {file} both label a video called {name!r}. Give one of "
+                    "them, or name the videos apart."
+                )
+            label_set[name] = labels
+    return label_set

@@ -1,12 +1,10 @@
 """KITTI tracking text: frame, id, type, truncation, occlusion, angle, corners, and 3-D fields."""
 
-from collections.abc import Sequence
+import dataclasses
 
+from trust_jax.data.labels.source import Source
 from trust_jax.data.labels.table import Annotation, Labels, Role
-from trust_jax.data.text import Row
 from trust_jax.errors import InputError
-
-COLUMNS = (17, 18)
 
 _CLASSES = ("car", "pedestrian", "cyclist", "truck", "tram")
 _MEANINGS: dict[str, tuple[Role, tuple[str | None, ...]]] = {
@@ -14,23 +12,36 @@ _MEANINGS: dict[str, tuple[Role, tuple[str | None, ...]]] = {
     "van": (Role.DISTRACTOR, ("car", "truck")),
     "person": (Role.DISTRACTOR, ("pedestrian",)),
     "person_sitting": (Role.DISTRACTOR, ("pedestrian",)),
-    "misc": (Role.DISTRACTOR, (None,)),
+    "misc": (Role.DISTRACTOR, ()),
     "dontcare": (Role.REGION, (None,)),
 }
 """Each type's role, and the classes for which it plays it."""
 
+# The benchmark's limits, as in TrackEval. Truncation and occlusion are whole levels.
+_MAX_TRUNCATION, _MAX_OCCLUSION, _MIN_HEIGHT = 0, 2, 25
 
-def read_kitti(rows: Sequence[Row]) -> Labels:
+
+def recognises(source: Source) -> bool:
+    return len(source.sample) in (15, 17, 18)
+
+
+def read(source: Source) -> dict[str, Labels]:
+    if len(source.sample) == 15:
+        raise InputError(f"{source.path} is KITTI's object format. Only its tracking one is read.")
     annotations = []
-    for row in rows:
+    for row in source.rows:
         if (kind := row.fields[2].casefold()) not in _MEANINGS:
             raise InputError(
                 f"{row.place}: {row.fields[2]!r} is none of KITTI's types ({', '.join(_MEANINGS)})."
             )
         role, class_names = _MEANINGS[kind]
+        is_hard = int(row.number(3)) > _MAX_TRUNCATION or int(row.number(4)) > _MAX_OCCLUSION
+        if role == Role.OBJECT and is_hard:
+            role = Role.DISTRACTOR
         box = row.number(6), row.number(7), row.number(8), row.number(9)
         track = row.integer(1) if row.integer(1) >= 0 else None
         annotations += [
             Annotation(row.place, row.integer(0), name, box, track, role) for name in class_names
         ]
-    return Labels.from_annotations(_CLASSES, annotations)
+    labels = Labels.from_annotations(_CLASSES, annotations)
+    return {"": dataclasses.replace(labels, min_height=_MIN_HEIGHT, covers_video=True)}

@@ -1,44 +1,94 @@
 """MOTChallenge text: frame, id, left, top, width, height, confidence, and more."""
 
+import configparser
+import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from trust_jax.data.labels.table import Annotation, Labels, Role
-from trust_jax.data.text import Row, read_text
+from trust_jax.data import text
+from trust_jax.data.labels.source import Source
+from trust_jax.data.labels.table import Annotation, Box, Labels, Role, frame_range
+from trust_jax.data.labels.yolo import read_name_list
 from trust_jax.errors import InputError
 
 CLASS_NAME = "pedestrian"
 MIN_COLUMNS = 6
 
 _PEDESTRIAN = {-1, 1}
-_DISTRACTORS = {2, 7, 8, 12}
-"""Person on a vehicle, static person, distractor and reflection."""
-_NON_MOTORISED_VEHICLE = 6
-"""A distractor in MOT20 only."""
+_ON_VEHICLE, _NON_MOTORISED_VEHICLE = 2, 6
+_LOOK_ALIKES = {7, 8, 12}
+"""Static person, distractor and reflection."""
 
 
-def read_mot(rows: Sequence[Row], path: Path) -> Labels:
+class SequenceInfo(NamedTuple):
+    """What a seqinfo.ini says. A size or rate that it leaves out is 0."""
+
+    num_frames: int
+    image_size: tuple[float, float]
+    fps: float
+
+
+def recognises(source: Source) -> bool:
+    return bool(source.sample)
+
+
+def read(source: Source) -> dict[str, Labels]:
     """Reads a gt.txt. A labels.txt beside it, as CVAT exports, names the classes."""
-    names_path = path.with_name("labels.txt")
-    if names_path != path and names_path.exists():
-        names = [line.strip() for line in read_text(names_path).splitlines() if line.strip()]
-        return Labels.from_annotations(names, [_named(row, names) for row in rows])
+    rows, path = source.rows, source.path
+    columns = len(rows[0].fields) if rows else 0
+    # With ten columns (MOT15), the eighth is usually a position in the world.
+    has_classes = columns in (8, 9) or (
+        columns > 9
+        and all(row.number(7).is_integer() and row.number(7) >= 0 for row in rows)
+        and any(row.number(7) for row in rows)
+    )
+    class_ids = [row.integer(7) if has_classes else 1 for row in rows]
+    if names := names_beside(path):
+        boxes = [_named(row, number, names) for row, number in zip(rows, class_ids, strict=True)]
+    else:
+        sequence = sequence_folder(path).name if path.stem == "gt" else path.stem
+        boxes = [_standard(row, n, sequence, path) for row, n in zip(rows, class_ids, strict=True)]
 
-    is_mot20 = sequence_folder(path).name.startswith("MOT20")
-    distractors = _DISTRACTORS | ({_NON_MOTORISED_VEHICLE} if is_mot20 else set())
-    annotations = []
-    for row in rows:
-        annotation = _annotation(row, CLASS_NAME)
-        if (class_id := _class_id(row)) in _PEDESTRIAN:
-            annotations.append(annotation)
-        elif class_id in distractors:
-            annotations.append(annotation._replace(role=Role.DISTRACTOR))
-        elif annotation.role == Role.OBJECT:
-            raise InputError(
-                f"{row.place}: class {class_id} is not MOTChallenge's pedestrian (1). "
-                f"Name the classes, one a line from class 1, in {names_path}."
-            )
-    return Labels.from_annotations([CLASS_NAME], annotations)
+    if boxes and all(0 <= row.number(4) <= 1 for row in rows):
+        raise InputError(f"{path}: column 5 is never over 1, so it is not MOTChallenge's width.")
+    if not (info := read_sequence_info(path)):
+        return {"": Labels.from_annotations(names or [CLASS_NAME], boxes)}
+    frames = frame_range(0, info.num_frames, f"The seqinfo.ini of {path}")
+    labels = Labels.from_annotations(names or [CLASS_NAME], boxes, frames)
+    return {"": dataclasses.replace(labels.with_size(info.image_size), fps=info.fps)}
+
+
+def names_beside(path: Path) -> list[str]:
+    names_path = path.with_name("labels.txt")
+    return read_name_list(names_path) if names_path != path and names_path.exists() else []
+
+
+def read_sequence_info(path: Path) -> SequenceInfo | None:
+    """Reads the seqinfo.ini that belongs to a gt.txt or det.txt, if there is one."""
+    if not (info_path := next(sequence_folder(path).glob("[sS]eq[iI]nfo.[iI][nN][iI]"), None)):
+        return None
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
+    with text.expecting("seqinfo.ini", info_path):
+        try:
+            # An indented line would be taken for the rest of the value above it.
+            parser.read_file(line.strip() for line in text.read_text(info_path).splitlines())
+        except configparser.Error as error:
+            raise ValueError(error.message.splitlines()[0].rstrip(".")) from None
+        info = {name.strip().title(): parser[name] for name in parser}["Sequence"]
+
+        def positive(key: str) -> float:
+            value = info[key].strip("\"'")
+            if not re.fullmatch(r"\d+([.,]\d+)?", value) or not float(value.replace(",", ".")):
+                raise ValueError(f"{key} must be a positive number, not {value[:40]!r}")
+            if key != "frameRate" and not re.fullmatch(r"\d+([.,]00?)?", value):
+                raise ValueError(f"{key} must be a whole number in plain digits, not {value!r}")
+            return float(value.replace(",", "."))
+
+        optional = "imWidth", "imHeight", "frameRate"
+        width, height, fps = (positive(key) if key in info else 0 for key in optional)
+        return SequenceInfo(int(positive("seqLength")), (width, height), fps)
 
 
 def sequence_folder(path: Path) -> Path:
@@ -47,27 +97,44 @@ def sequence_folder(path: Path) -> Path:
     return folder.parent if folder.name in ("gt", "det") else folder
 
 
-def frame_and_box(row: Row) -> tuple[int, tuple[float, float, float, float]]:
+def frame_and_box(row: text.Row, first_pixel: int = 1) -> tuple[int, Box]:
     """Returns the frame and corners, counted from 0. The file counts both from 1."""
     if row.integer(0) < 1:
         raise InputError(f"{row.place}: frame {row.fields[0]}, but MOTChallenge counts from 1.")
-    left, top, width, height = (row.number(column) for column in range(2, 6))
-    return row.integer(0) - 1, (left - 1, top - 1, left - 1 + width, top - 1 + height)
+    left, top = row.number(2) - first_pixel, row.number(3) - first_pixel
+    return row.integer(0) - 1, (left, top, left + row.number(4), top + row.number(5))
 
 
-def _class_id(row: Row) -> int:
-    # With ten columns (MOT15), the eighth is a position in the world.
-    return row.integer(7) if len(row.fields) in (8, 9) else 1
+def track(row: text.Row) -> int | None:
+    return row.integer(1) if row.integer(1) >= 0 else None
 
 
-def _named(row: Row, names: Sequence[str]) -> Annotation:
-    if not 1 <= (class_id := _class_id(row)) <= len(names):
-        raise InputError(f"{row.place}: class {class_id}, but labels.txt names {len(names)}.")
-    return _annotation(row, names[class_id - 1])
+def _standard(row: text.Row, class_id: int, sequence: str, path: Path) -> Annotation:
+    """TrackEval's reading, except that another data set's class is not taken for MOT17's."""
+    annotation = _annotation(row, CLASS_NAME, first_pixel=1)
+    if class_id in _PEDESTRIAN:
+        return annotation
+    is_known = sequence.startswith("MOT") or class_id in _LOOK_ALIKES
+    if annotation.role == Role.OBJECT and not is_known:
+        raise InputError(
+            f"{row.place}: class {class_id} is not MOTChallenge's pedestrian (1). "
+            f"Name the classes, one a line from class 1, in {path.with_name('labels.txt')}."
+        )
+    is_distractor = class_id in (_ON_VEHICLE, *_LOOK_ALIKES) or (
+        class_id == _NON_MOTORISED_VEHICLE and sequence.startswith("MOT20")
+    )
+    return annotation._replace(role=Role.DISTRACTOR if is_distractor else Role.UNSCORED)
 
 
-def _annotation(row: Row, class_name: str) -> Annotation:
-    frame, box = frame_and_box(row)
-    track = row.integer(1)
-    role = Role.REGION if len(row.fields) > 6 and row.number(6) == 0 else Role.OBJECT
-    return Annotation(row.place, frame, class_name, box, track if track >= 0 else None, role)
+def _named(row: text.Row, class_id: int, names: Sequence[str]) -> Annotation:
+    if class_id == 0 and len(row.fields) == 10 and row.number(6) == 0:  # VisDrone's region.
+        return _annotation(row, None, first_pixel=0)._replace(role=Role.REGION)
+    if not 1 <= class_id <= len(names):
+        raise InputError(f"{row.place}: class {class_id}, but labels.txt names 1 to {len(names)}.")
+    return _annotation(row, names[class_id - 1], first_pixel=0)  # CVAT counts pixels from 0.
+
+
+def _annotation(row: text.Row, class_name: str | None, first_pixel: int) -> Annotation:
+    frame, box = frame_and_box(row, first_pixel)
+    role = Role.UNSCORED if len(row.fields) > 6 and row.number(6) == 0 else Role.OBJECT
+    return Annotation(row.place, frame, class_name, box, track(row), role)

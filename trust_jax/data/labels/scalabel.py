@@ -1,11 +1,13 @@
 """Scalabel JSON, the format of SHIFT's det_2d.json and of BDD100K."""
 
 import collections
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from trust_jax.data.labels.table import Annotation, Labels, Role, class_name, plain_name
+from trust_jax.data.labels.source import Source
+from trust_jax.data.labels.table import Annotation, Labels, Numbering, Role, class_name, plain_name
 from trust_jax.data.text import parse_table, read_text
 from trust_jax.errors import InputError
 
@@ -23,14 +25,22 @@ _TAGS = {
 }
 
 
-def read_scalabel(document: Any, path: Path) -> dict[str, Labels]:
-    """Returns each video's labels by name. A seq.csv beside `path` fills in missing tags."""
+def recognises(source: Source) -> bool:
+    if isinstance(source.json, list):
+        return all(isinstance(entry, dict) and "name" in entry for entry in source.json[:1])
+    return isinstance(source.json, dict) and "frames" in source.json
+
+
+def read(source: Source) -> dict[str, Labels]:
+    """Returns each video's labels by name. A seq.csv beside the file fills in missing tags."""
+    document, path = source.json, source.path
     if isinstance(document, list):
         document = {"frames": document}
     sequence_tags = _read_sequence_table(path.with_name("seq.csv"))
 
     frames: dict[str, dict[int, dict[str, str]]] = collections.defaultdict(dict)
     annotations: dict[str, list[Annotation]] = collections.defaultdict(list)
+    sizes = {}
     for entry in document["frames"]:
         file_name = PurePosixPath(entry["name"])
         video = str(entry.get("videoName") or entry.get("video_name") or file_name.stem)
@@ -44,6 +54,8 @@ def read_scalabel(document: Any, path: Path) -> dict[str, Labels]:
             **sequence_tags.get(video, {}),
             **_tags(entry.get("attributes") or {}),
         }
+        size = entry.get("size") or (document.get("config") or {}).get("imageSize") or {}
+        sizes[video, frame] = size.get("width") or 0, size.get("height") or 0
         annotations[video] += [
             _annotation(label, frame, place)
             for label in entry.get("labels") or []
@@ -58,7 +70,10 @@ def read_scalabel(document: Any, path: Path) -> dict[str, Labels]:
         declared = [spellings.get(name, name) for name in _BDD_CLASSES]
     class_names = list(dict.fromkeys([*declared, *found]))
     return {
-        video: Labels.from_annotations(class_names, annotations[video], video_frames)
+        video: dataclasses.replace(
+            Labels.from_annotations(class_names, annotations[video], video_frames),
+            numbering=Numbering.FROM_0_OR_1,
+        ).with_size([sizes[video, frame] for frame in sorted(video_frames)])
         for video, video_frames in frames.items()
     }
 
@@ -95,12 +110,9 @@ def _read_sequence_table(path: Path) -> dict[str, dict[str, str]]:
     if not path.exists():
         return {}
     rows = parse_table(read_text(path), path)
-    columns = [
-        plain_name(name).replace(" ", "_").removeprefix("start_")
-        for row in rows[:1]
-        for name in row.fields
-    ]
-    if "video" not in columns:
-        raise InputError(f"{path}: the first line must name the columns, 'video' among them.")
-    entries = [dict(zip(columns, row.fields, strict=False)) for row in rows[1:]]
-    return {entry.get("video", ""): _tags(entry) for entry in entries}
+    for header, row in enumerate(rows):  # A title may come first.
+        columns = [plain_name(name).replace(" ", "_").removeprefix("start_") for name in row.fields]
+        if "video" in columns:
+            entries = [dict(zip(columns, row.fields, strict=False)) for row in rows[header + 1 :]]
+            return {entry.get("video", ""): _tags(entry) for entry in entries}
+    raise InputError(f"{path}: a line must name the columns, 'video' among them.")
