@@ -15,6 +15,7 @@ from tests.models.helpers import from_hub, rewrite_tensors
 from tests.segmentation.helpers import model, picture, quick_compilation  # noqa: F401
 from trust_jax import InputError, load_segmenter, make_segmentation_adapter
 from trust_jax.data.images import read_image
+from trust_jax.models.checkpoint import Checkpoint
 from trust_jax.models.segformer.operations import attend
 from trust_jax.models.segformer.parameters import checkpoint_tensors
 from trust_jax.models.segformer.resampling import best_classes, resize_pixels
@@ -133,8 +134,8 @@ def test_saving_returns_every_tensor_unchanged(model, tmp_path):
 def test_the_default_is_fetched_at_its_safetensors_commit(model, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "huggingface_hub.snapshot_download",
-        lambda _, revision, **__: asked.append(revision) or model,
+        "trust_jax.models.segmenter.Checkpoint",
+        lambda _, revision, types: asked.append(revision) or Checkpoint(model, None, types),
     )
     load_segmenter()
     assert len(asked[0]) == 40

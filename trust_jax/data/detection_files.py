@@ -1,6 +1,5 @@
 """Other detectors' output files as recordings: MOTChallenge det.txt and COCO results."""
 
-import configparser
 import dataclasses
 import logging
 import os
@@ -79,47 +78,23 @@ def read_detection_file(
 def _read_mot(content: str, path: Path, classes: Sequence[str] | None, first: int) -> _Contents:
     if classes and len(classes) > 1:
         raise InputError(f"{path} holds one class, but {len(classes)} names were given.")
-    info_path = next(mot.sequence_folder(path).glob("[sS]eq[iI]nfo.[iI][nN][iI]"), None)
     contents = _Contents([], classes or [mot.CLASS_NAME])
-    if info_path:
-        contents = contents._replace(**_read_sequence_info(info_path))
+    if info := mot.read_sequence_info(path):
+        size = info.image_size if all(info.image_size) else None
+        contents = contents._replace(
+            num_frames=info.num_frames, image_size=size, fps=info.fps or None
+        )
     for row in text.parse_frame_table(content, path, mot.MIN_COLUMNS + 1):
         frame = _frame_index(row.integer(0), first, row.place)
         if 0 < contents.num_frames <= frame:
             raise InputError(
-                f"{row.place}: frame {row.fields[0]}, but {info_path} says that the video has "
+                f"{row.place}: frame {row.fields[0]}, but seqinfo.ini says that the video has "
                 f"{contents.num_frames}. Correct it, or move it if it describes another video."
             )
         left, top, width, height, score = (row.number(column) for column in range(2, 7))
         left, top = left - 1, top - 1  # MOTChallenge counts pixels from 1.
         contents.rows.append((frame, 0, score, left, top, left + width, top + height))
     return contents
-
-
-def _read_sequence_info(path: Path) -> dict[str, Any]:
-    """Returns the length, size and frame rate in a seqinfo.ini, as fields of `_Contents`."""
-    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
-    with text.expecting("seqinfo.ini", path):
-        try:
-            # An indented line would be taken for the rest of the value above it.
-            parser.read_file(line.strip() for line in text.read_text(path).splitlines())
-        except configparser.Error as error:
-            raise ValueError(error.message.splitlines()[0].rstrip(".")) from None
-        info = {name.strip().title(): parser[name] for name in parser}["Sequence"]
-
-        def positive(key: str) -> float:
-            value = info[key].strip("\"'")
-            if not re.fullmatch(r"\d+([.,]\d+)?", value) or not float(value.replace(",", ".")):
-                raise ValueError(f"{key} must be a positive number, not {value[:40]!r}")
-            if key != "frameRate" and not re.fullmatch(r"\d+([.,]00?)?", value):
-                raise ValueError(f"{key} must be a whole number in plain digits, not {value!r}")
-            return float(value.replace(",", "."))
-
-        return {
-            "num_frames": int(positive("seqLength")),
-            "image_size": (positive("imWidth"), positive("imHeight")),
-            "fps": positive("frameRate"),
-        }
 
 
 def _frame_index(number: int, first: int, place: object) -> int:

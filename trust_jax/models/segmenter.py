@@ -109,7 +109,7 @@ class SegmenterFiles:
         revision: str | None = None,
     ) -> None:
         pinned = _DEFAULT_REVISION if model == DEFAULT_MODEL else None
-        self._checkpoint = Checkpoint(model, revision or pinned)
+        self._checkpoint = Checkpoint(model, revision or pinned, ["segformer"])
         self.spec = _read_spec(self._checkpoint, size)
         self.revision = self._checkpoint.revision
 
@@ -148,11 +148,6 @@ def save_segmenter(segmenter: Segmenter, folder: Path) -> None:
 
 def _read_spec(checkpoint: Checkpoint, size: tuple[int, int] | None) -> SegmenterSpec:
     config = SegformerConfig.read(checkpoint.config)
-    if not any(checkpoint.folder.glob("*processor_config.json")):  # As a Trainer leaves it.
-        raise InputError(
-            f"{checkpoint.folder} has no preprocessor_config.json. Save the image processor that "
-            "the model was trained with into the same folder."
-        )
     images = checkpoint.image_processor_config()
     width, height = _checked_size(_own_size(images) if size is None else size, config.min_side)
     resized = {"do_resize": True, "size": {"height": height, "width": width}}
