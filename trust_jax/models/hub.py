@@ -130,7 +130,8 @@ def _unless_stalled(download: Callable[[], None], folder: Path, patience: float)
 
     def run() -> None:
         try:
-            result.set_result(download())
+            download()
+            result.set_result(None)
         except Exception as error:
             result.set_exception(error)
 

@@ -158,7 +158,7 @@ class Decoder(nnx.Module):
     def __call__(self, boxes: Boxes, memory: Memory) -> tuple[Tokens, Boxes]:
         def apply(layer: DecoderLayer, carry: _Refinement) -> _Refinement:
             x, boxes, _ = carry
-            in_padded = boxes * np.tile(np.float32(memory.pyramid.valid_share), 2)
+            in_padded = boxes * jnp.tile(jnp.float32(memory.pyramid.valid_share), 2)
             embedded = sine_embedding(in_padded[:, [1, 0, 2, 3]], x.shape[-1] // 2)  # y is first.
             x = layer(x, self.box_encoder(embedded.reshape(len(x), -1)), boxes, memory)
             return x, _refine(boxes, layer.box_head(x)), boxes

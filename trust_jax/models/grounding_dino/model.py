@@ -128,7 +128,9 @@ class GroundingDino(nnx.Module):
     def tokenise(self, image: FeatureMap, pad_size: tuple[int, int] = (0, 0)) -> ImageTokens:
         padded = self.neck(self.backbone(pad(image, pad_size)))
         levels = [crop_padding(level, image, pad_size) for level in padded]
-        whole, valid = (Pyramid(tuple(x.shape[:2] for x in maps)) for maps in (padded, levels))
+        whole, valid = (
+            Pyramid(tuple((x.shape[0], x.shape[1]) for x in maps)) for maps in (padded, levels)
+        )
         share = tuple(valid.sizes[0] / whole.sizes[0])
         pyramid = Pyramid(valid.shapes, sum(whole.cells) - sum(valid.cells), share)
         if sum(whole.cells) < self.spec.num_queries:
