@@ -85,7 +85,7 @@ class Checkpoint:
         self,
         model: str | os.PathLike[str],
         revision: str | None = None,
-        model_types: Collection[str] = ("segformer",),
+        model_types: Collection[str] = (),
     ) -> None:
         # Unlike pathlib's, these two do not raise on an unknown user or an overlong name.
         self.folder, self._model_types = Path(os.path.expanduser(model)), model_types  # noqa: PTH111

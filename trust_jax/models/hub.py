@@ -104,7 +104,7 @@ def not_a_model(name: str, model_types: Collection[str]) -> InputError:
     """Returns the error for a name that is neither a checkpoint's folder nor an id on the hub."""
     return InputError(
         f"Model {name!r} is not a folder with a config.json, nor a Hugging Face id such as "
-        f"owner/name. Give either for a transformers model of type {' or '.join(model_types)}; "
+        "owner/name. Give either for a DETR, Grounding DINO or SegFormer in transformers' format; "
         f"single files, such as YOLO's .pt, cannot be run.{_alternatives(model_types)}"
     )
 
