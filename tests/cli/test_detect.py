@@ -244,7 +244,7 @@ def test_some_of_a_recording_s_classes_are_scored_as_if_only_they_were_asked_for
     assert shown == [("Blue", pytest.approx(0.8)), ("grün", pytest.approx(0.3))]
 
 
-def test_exposure_is_the_default_method_s_and_a_replay_inherits_it(detect, cli):
+def test_exposure_is_corrected_on_request_and_a_replay_inherits_it(detect, cli):
     fog = write_video(
         Path("fog.mp4"), squares(4) // 4 + 130
     )  # Too foggy for the detector of squares.
@@ -255,11 +255,11 @@ def test_exposure_is_the_default_method_s_and_a_replay_inherits_it(detect, cli):
         assert json.loads((OUT / "run.json").read_text())["exposure"] == bool(found)
         return found
 
-    assert boxes_found() and all(image.min() > 100 for _, image in read_video(fog))
+    assert boxes_found("--exposure") and all(image.min() > 100 for _, image in read_video(fog))
     assert boxes_found("--method=vanilla", "--exposure")
-    assert not boxes_found("--noexposure") and not boxes_found("--method=vanilla")
+    assert not boxes_found() and not boxes_found("--method=vanilla")
 
-    assert cli("record", fog, "--out=fog.npz", "--model=squares")[0] == 0
+    assert cli("record", fog, "--out=fog.npz", "--model=squares", "--exposure")[0] == 0
     assert boxes_found(source="fog.npz")
     assert "recorded with the exposure" in detect("--noexposure", inputs=["fog.npz"], status=1)
 

@@ -39,7 +39,7 @@ def define_flags() -> None:
         [],
         "Other thresholds for some classes, as in car:0.5,traffic light:0.2.",
     )
-    flags.DEFINE_bool("exposure", None, "Correct fog first. Default: only for trust_plus.")
+    flags.DEFINE_bool("exposure", None, "Correct dense fog before the detector.")
     flags.DEFINE_bool("offline", False, "Also use later frames: steadier boxes and fewer gaps.")
     flags.DEFINE_integer(
         "detect_every",

@@ -27,7 +27,7 @@ def define_flags() -> None:
         ["ramp", "out_and_back"],
         "The drift's course: ramp or out_and_back.",
     )
-    flags.DEFINE_bool("exposure", True, "Correct fog first, as detect does by default.")
+    flags.DEFINE_bool("exposure", False, "Correct dense fog before the detector.")
     flags.DEFINE_bool("overwrite", False, "Replace recordings that exist.")
     flags.DEFINE_bool("resume", False, "Also extend a finished FILE.npz, or leave it as it is.")
     shared_flags.define_host_flags()

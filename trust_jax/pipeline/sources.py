@@ -12,7 +12,6 @@ import jax
 from trust_jax.data.recording import load_recording
 from trust_jax.data.streams import Input, Stream
 from trust_jax.data.video import open_video
-from trust_jax.detection.methods import METHODS
 from trust_jax.detection.smoothing import unstack
 from trust_jax.errors import InputError
 from trust_jax.pipeline.inputs import frame_names, note_missing_times
@@ -37,9 +36,7 @@ class PictureSource:
         self._stream = frames if isinstance(given, Stream) else None
         self.num_frames = min(filter(None, (declared, options.max_frames)), default=None)
         self.frame_names, self.first_image_id = frame_names(given), None
-        by_default = METHODS[options.method].exposure
-        exposure = by_default if options.exposure is None else options.exposure
-        self.origin = options.detector.origin()._replace(exposure=exposure)
+        self.origin = options.detector.origin()._replace(exposure=bool(options.exposure))
 
     @property
     def spec(self) -> DetectorSpec:
