@@ -1,9 +1,11 @@
 from .data.recording import Recording as Recording
 from .data.recording import load_recording as load_recording
 from .data.video import read_video as read_video
+from .detection.chain import chain as chain
 from .detection.frames import pad_detections as pad_detections
+from .detection.layer import Layer as Layer
 from .detection.methods import make_adapter as make_adapter
-from .detection.smoothing import smooth as smooth
+from .detection.offline.window import smooth as smooth
 from .errors import InputError as InputError
 from .models.detector import load_detector as load_detector
 from .models.segmenter import load_segmenter as load_segmenter

@@ -24,12 +24,18 @@ logger = logging.getLogger(__name__)
 
 
 def number(
-    default: Any = dataclasses.MISSING,
+    default: float | str,
     *,
     within: tuple[float, float] = (0, 1),
     search: tuple[float, float] | None = None,
 ) -> Any:
-    """Declares a numeric setting, with its allowed range and the range worth searching."""
+    """Declares a numeric setting. It is a leaf of the state, so changing it does not recompile.
+
+    Args:
+        default: A number or, in a layer, the name of a field of the detector's `ScoreScale`.
+        within: The least and greatest values allowed.
+        search: The range that `tune` searches, if any.
+    """
     return dataclasses.field(default=default, metadata={"within": within, "search": search})
 
 
@@ -70,7 +76,7 @@ class Settings:
 
 
 @functools.cache
-def union(*groups: type[Settings]) -> type[Settings]:
+def union(*groups: Any) -> type[Settings]:
     """Returns one class with the settings of all `groups`. A name's first declaration holds."""
     fields: dict[str, Any] = {}
     for group in groups:

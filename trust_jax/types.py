@@ -3,9 +3,10 @@
 import dataclasses
 import numbers
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 from numpy.typing import ArrayLike
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 from trust_jax.errors import InputError
 
 Image = UInt8[np.ndarray, "height width 3"]
-"""An upright RGB picture."""
+"""An upright RGB image."""
 
 NOMINAL_INTERVAL = 0.1
 """Seconds between frames until timestamps say otherwise: the paper's 10 frames a second."""
@@ -126,7 +127,7 @@ class Trace(NamedTuple):
         boxes: That query's box.
         scores: Its score, or 0.
         class_probs: Its class probabilities.
-        camera_shift: How far the whole picture moved against its course, in pixels.
+        camera_shift: The camera's motion beyond what the tracks predicted, in pixels.
         cut: Whether the frame seems to start a new shot.
         image_size: Width and height.
         interval: Seconds since the frame before.
@@ -149,10 +150,14 @@ class Trace(NamedTuple):
     runner_up_weight: Float[Array, " *frames"]
 
 
-class Detections(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Detections:
     """A method's answer for one frame, or for many along leading axes.
 
     Row q belongs to query q. Methods with tracks add a row per track slot after those.
+    With a leading time axis, it is a sequence of frames: `detections[t]`, `detections[10:20]`,
+    `len` and `for` all work. It is an immutable pytree.
 
     Attributes:
         boxes: x0, y0, x1, y1 in pixels.
@@ -174,9 +179,35 @@ class Detections(NamedTuple):
     valid: Bool[Array, "*frames rows"]
     trace: Trace | None = None
 
+    def _replace(self, **changes: Any) -> Self:
+        """Returns a copy with other values in some fields, as a named tuple does."""
+        return dataclasses.replace(self, **changes)
+
+    def __len__(self) -> int:
+        if np.ndim(self.valid) < 2:
+            raise TypeError("These detections are one frame's. Index a field, as in boxes[valid].")
+        return len(self.valid)
+
+    def __getitem__(self, frames: Any) -> Self:
+        count = len(self)
+        if isinstance(frames, numbers.Integral) and not -count <= int(frames) < count:
+            raise IndexError(f"There is no frame {frames} among {count}.")  # JAX would clamp it.
+        return jax.tree.map(lambda field: field[frames], self)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[frame] for frame in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return np.ndim(self.valid) < 2 or len(self) > 0
+
 
 class Adapter(NamedTuple):
-    """A method: a pair of pure functions. `step` is jitted and fits `lax.scan` and `vmap`."""
+    """A detection method: a pair of pure functions, which fit `jit`, `lax.scan` and `vmap`.
+
+    Attributes:
+        init: `(spec) -> state`. Call it once for each video.
+        step: `(state, frame_outputs) -> (state, detections)`.
+    """
 
     init: Callable[[DetectorSpec], Any]
     step: Callable[[Any, FrameOutputs], tuple[Any, Detections]]

@@ -4,6 +4,7 @@ python -m experiments.plus.ablation --data=CLIPS
 """
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,20 +14,18 @@ import numpy as np
 from experiments import study
 from experiments.plus import altered, steadiness, trials
 from experiments.plus.trials import Scores, Trial
-from trust_jax.detection import compose
-from trust_jax.detection.compose import Layer
-from trust_jax.detection.duplicates import MERGE_DUPLICATES, NMS
-from trust_jax.detection.evidence import EVIDENCE, Evidence
+from trust_jax.detection.chain import chain
+from trust_jax.detection.info import Tracks
+from trust_jax.detection.layer import Context, Layer
 from trust_jax.detection.methods import METHODS, make_adapter
-from trust_jax.detection.scene import Scene
-from trust_jax.detection.settings import settings_of
+from trust_jax.detection.nms import MERGE_DUPLICATES, NMS
+from trust_jax.detection.plus.rescoring import PLUS_RESCORING, History
 from trust_jax.evaluation.bootstrap import paired_interval
 from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.report import markdown
 from trust_jax.filters.arrays import select, to_simplex
-from trust_jax.filters.assignment import UNMATCHED
 from trust_jax.filters.running import RunningMean
-from trust_jax.types import Adapter, DetectorSpec
+from trust_jax.types import Adapter, Detections
 
 _WHOLE = "trust_plus"
 _FAINT = 1e-4  # The weight of a memory that counts only while a track has no box.
@@ -37,37 +36,32 @@ def _replacing(old: Layer, *new: Layer, settings_from: str = _WHOLE) -> Adapter:
     layers = tuple(
         layer for own in METHODS[_WHOLE].layers for layer in (new if own == old else (own,))
     )
-
-    def init(spec: DetectorSpec) -> compose.MethodState:
-        others, own = (settings_of(make_adapter(n).init(spec)) for n in (settings_from, _WHOLE))
-        return compose.init(layers, spec, others | own)
-
-    return Adapter(init, compose.chain(layers))
+    return chain(*layers, **{**METHODS[settings_from].settings, **METHODS[_WHOLE].settings})
 
 
-def _hindered(edit: Callable[[Evidence, Scene], tuple[Evidence, Scene]]) -> Adapter:
+def _hindered(edit: Callable[[History, Context], tuple[History, Context]]) -> Adapter:
     """trust_plus with `edit` applied to what its last layer is given."""
 
-    def step(state: Evidence, scene: Scene, *settings: Any) -> tuple[Evidence, Scene]:
-        return EVIDENCE.step(*edit(state, scene), *settings)
+    def step(history: History, found: Detections, context: Context) -> tuple[Any, ...]:
+        history, context = edit(history, context)
+        return PLUS_RESCORING.step(history, found, context)
 
-    return _replacing(EVIDENCE, EVIDENCE._replace(step=step))
-
-
-def _forget_scores(state: Evidence, scene: Scene) -> tuple[Evidence, Scene]:
-    weight = jnp.full_like(state.latest_logit, _FAINT)
-    return state._replace(logit=RunningMean(weight * state.latest_logit, weight)), scene
+    return _replacing(PLUS_RESCORING, PLUS_RESCORING._replace(step=step))
 
 
-def _forget_classes(state: Evidence, scene: Scene) -> tuple[Evidence, Scene]:
-    return state._replace(votes=_FAINT * to_simplex(state.votes)), scene
+def _forget_scores(history: History, context: Context) -> tuple[History, Context]:
+    weight = jnp.full_like(history.latest_logit, _FAINT)
+    return history._replace(logit=RunningMean(weight * history.latest_logit, weight)), context
 
 
-def _unfilter_boxes(state: Evidence, scene: Scene) -> tuple[Evidence, Scene]:
-    assert scene.matches is not None and scene.placement is not None
-    seen = scene.matched_queries != UNMATCHED
-    boxes = select(seen, scene.matches.trace.boxes, scene.placement.boxes)
-    return state, scene._replace(placement=scene.placement._replace(boxes=boxes))
+def _forget_classes(history: History, context: Context) -> tuple[History, Context]:
+    return history._replace(votes=_FAINT * to_simplex(history.votes)), context
+
+
+def _unfilter_boxes(history: History, context: Context) -> tuple[History, Context]:
+    tracks = context[Tracks]
+    tracks = tracks._replace(boxes=select(tracks.seen, tracks.trace.boxes, tracks.boxes))
+    return history, dataclasses.replace(context, infos={**context.infos, Tracks: tracks})
 
 
 def _behind(method: str) -> Adapter:
@@ -77,7 +71,7 @@ def _behind(method: str) -> Adapter:
 VARIANTS = {
     _WHOLE: make_adapter(_WHOLE),
     "No score history": _hindered(_forget_scores),
-    "No agreement doubt": make_adapter(_WHOLE, disagreement_penalty=0),
+    "No disagreement penalty": make_adapter(_WHOLE, disagreement_penalty=0),
     "No coasting": make_adapter(_WHOLE, coast_seconds=0),
     "No class belief": _hindered(_forget_classes),
     "No runner-up boxes": make_adapter(_WHOLE, runner_up_weight=0),

@@ -13,7 +13,7 @@ from trust_jax.data.dataset import LabelledRecording
 from trust_jax.data.labels.table import Labels
 from trust_jax.data.recording import Recording
 from trust_jax.detection.methods import make_adapter
-from trust_jax.detection.smoothing import smooth
+from trust_jax.detection.offline.window import smooth
 from trust_jax.errors import InputError
 from trust_jax.evaluation.bootstrap import Interval, paired_interval
 from trust_jax.evaluation.precision import Precision, Scorer

@@ -88,13 +88,11 @@ def test_contract(name):
 
 @every_method
 def test_step_compiles_once_and_never_calls_the_host(name):
-    chex.clear_trace_counter()
     adapter, frames = make_adapter(name), street(3)[0]
-    trace = jax.jit(chex.assert_max_traces(lambda *arguments: None, n=1))
-    state = adapter.init(SPEC)
-    for frame in frames:
-        trace(state, frame)
-        state, _ = adapter.step(state, frame)
+    state, _ = adapter.step(adapter.init(SPEC), frames[0])
+    with jax.no_tracing():  # A state whose types differ from the first one's would be traced anew.
+        for frame in frames[1:]:
+            state, _ = adapter.step(state, frame)
     assert "callback" not in str(jax.make_jaxpr(adapter.step)(state, frames[0]))
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.detection.synthetic import SPEC, all_finite, frame_of, play, stack, street
 from trust_jax import MODERATE, SATURATING, InputError, make_adapter, smooth
-from trust_jax.detection import smoothing
+from trust_jax.detection.offline.window import BLOCK, LAG, Window
 from trust_jax.detection.settings import settings_of
 
 BOX = np.array([100, 100, 160, 180])
@@ -72,7 +72,7 @@ def test_a_short_miss_is_bridged_and_a_long_one_is_not(scale, fps):
     assert not found.valid[3 * fps + 1 :].any()
 
 
-def test_a_dip_is_lifted_and_a_flash_is_doubted():
+def test_a_dip_is_lifted_and_a_flash_is_penalised():
     frames = [([BOX], [0.95])] * 10 + [(CROWD[:2], [0.4, 0.95])]
     dip, flash = follow(frames).scores[-1, :2]
     assert dip > 0.85 and flash < 0.9
@@ -97,7 +97,7 @@ def test_nothing_coasts_across_a_cut(after, finish):
 
 
 @causal_and_offline
-def test_no_ghost_follows_an_object_out_of_the_picture(finish):
+def test_no_ghost_follows_an_object_out_of_the_image(finish):
     leaving = [np.minimum(BOX + right(900 + 15 * t), 1280) for t in range(19)]
     found = finish(follow([([box], [0.95]) for box in leaving] + [([], [])] * 10))
     assert not (found.scores[20:] > SATURATING.weak).any()
@@ -132,7 +132,7 @@ def test_a_score_of_one_fades_too(finish):
     assert found.scores[:6].max() < 0.7 and found.scores[16:].max() < 0.7
 
 
-def test_ids_survive_camera_jolts():
+def test_ids_survive_sudden_camera_motion():
     frames = [(CROWD + right(70 * (t // 4 % 2)), [0.95] * 6) for t in range(20)]
     found = follow(frames)
     assert (found.track_ids[:, :6] == np.arange(6)).all()
@@ -216,7 +216,7 @@ class TestOffline:
         np.testing.assert_allclose(found.boxes[found.valid], truth, atol=0.5)
         assert (found.source_query[found.valid] == -np.isin(range(140), gap).astype(int)).all()
 
-    def test_corrects_a_first_label_with_hindsight(self):
+    def test_corrects_a_first_label_from_later_frames(self):
         probs = [[0.1, 0.9, 0]] * 3 + [[0.9, 0.1, 0]] * 20
         causal = follow([([BOX], [0.9], [p]) for p in probs])
         assert causal.labels[0, 0] == 1 and not smooth(causal).labels[:, 0].any()
@@ -242,19 +242,20 @@ class TestOffline:
     @pytest.mark.parametrize("length", [1, 64, 97, 200])
     def test_keeps_shapes_and_looks_a_bounded_way_ahead(self, length):
         causal = play(make_adapter(), street(length)[0])[1]
-        taken = []
-        frames = (taken.append(frame) or frame for frame in smoothing.unstack(causal))
-        for done, _ in enumerate(smoothing.smooth_frames(frames)):
-            assert len(taken) <= done + smoothing.BLOCK + smoothing.LAG
+        window, done = Window(), 0
+        for taken, frame in enumerate(causal, start=1):
+            window, finished = window.push(frame)
+            done += len(finished)
+            assert taken < done + BLOCK + LAG
         found = smooth(causal)
-        assert done == length - 1 and all_finite(found)
+        assert done + len(list(window.flush())) == length and all_finite(found)
         assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, causal)
         for ids in found.track_ids:
             assert len(set(ids[ids >= 0])) == np.sum(ids >= 0)
 
     def test_takes_a_list_of_steps(self):
         causal = play(make_adapter(), street(5)[0])[1]
-        steps = jax.device_put(list(smoothing.unstack(causal)))
+        steps = jax.device_put(list(causal))
         chex.assert_trees_all_equal(smooth(steps), smooth(causal))
         for unlike in ([], [causal], [1, 2], [steps[0], steps[1]._replace(trace=None)]):
             with pytest.raises(InputError, match="one video's detections"):

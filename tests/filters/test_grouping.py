@@ -4,7 +4,7 @@ import numpy as np
 from pycocotools import mask
 
 from trust_jax.detection.boxes import iou
-from trust_jax.filters.grouping import group_greedily
+from trust_jax.filters.assignment import group_greedily
 
 
 def test_grouping_by_overlap_is_nms():
@@ -22,13 +22,13 @@ def test_grouping_by_overlap_is_nms():
             if (overlap[box, kept] <= 0.4).all():
                 kept.append(box)
 
-        groups = nms(np.c_[xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], scores)
-        assert groups.leaders.tolist() == kept + [-1] * (60 - len(kept))
+        leaders, groups = nms(np.c_[xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], scores)
+        assert leaders.tolist() == kept + [-1] * (60 - len(kept))
         first_suppressor = (overlap[:, kept] > 0.4).argmax(axis=1)
-        np.testing.assert_array_equal(groups.group_of, np.where(scores > 0, first_suppressor, -1))
+        np.testing.assert_array_equal(groups, np.where(scores > 0, first_suppressor, -1))
 
 
 def test_items_beyond_the_capacity_join_no_group():
-    groups = group_greedily(jnp.array([0.2, 0.9, 0.5]), lambda _, free: ~free, 2)
-    assert groups.leaders.tolist() == [1, 2]
-    assert groups.group_of.tolist() == [-1, 0, 1]
+    leaders, groups = group_greedily(jnp.array([0.2, 0.9, 0.5]), lambda _, free: ~free, 2)
+    assert leaders.tolist() == [1, 2]
+    assert groups.tolist() == [-1, 0, 1]

@@ -50,7 +50,7 @@ def clip(boxes: Boxes, image_size: Float[Array, "*#boxes 2"]) -> Boxes:
 
 
 def to_coordinates(boxes: Float[Array, "*frames n 4"]) -> Float[Array, "*frames 4 n"]:
-    """The centre and the logarithm of the size, as the motion bank filters them."""
+    """The centre and the logarithm of the size, as `MultipleModel` filters them."""
     log_sizes = jnp.log(jnp.maximum(sizes(boxes), 1e-3))
     return jnp.concatenate([centres(boxes), log_sizes], axis=-1).mT
 

@@ -1,4 +1,4 @@
-"""Counters of what a step had to leave out. The step counts; the host reports."""
+"""Counts of the frames in which a method had to leave something out, and warnings for them."""
 
 from typing import Any, NamedTuple
 
@@ -29,6 +29,5 @@ _MESSAGES = {
 
 def problems(state: Any) -> dict[str, str]:
     """Returns a one-line warning for each kind of problem that a method's state has met."""
-    return {
-        kind: _MESSAGES[kind] for kind, count in state.health._asdict().items() if np.any(count)
-    }
+    counts = state.health._asdict() if isinstance(getattr(state, "health", None), Health) else {}
+    return {kind: _MESSAGES[kind] for kind, count in counts.items() if np.any(count)}

@@ -1,66 +1,67 @@
-"""The named methods: each is a chain of layers and the settings in which it differs."""
+"""The registry of named methods. It imports no JAX, so that `--help` can list them at once."""
 
+import pkgutil
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trust_jax.detection import compose
-from trust_jax.detection.cache import BCA_PLUS, ENHANCED_BCA_PLUS
-from trust_jax.detection.compose import Layer, MethodState
-from trust_jax.detection.duplicates import MERGE_DUPLICATES, NMS
-from trust_jax.detection.evidence import EVIDENCE
-from trust_jax.detection.following import FOLLOWING
-from trust_jax.detection.scene import SceneSettings
-from trust_jax.detection.slots import SlotSettings
-from trust_jax.detection.stad import global_stad, track_stad
-from trust_jax.detection.track_outputs import AUTHORS_RESCORING, FILL_SKIPPED
-from trust_jax.detection.tracks import TRACKS
 from trust_jax.errors import InputError, unknown_name
-from trust_jax.filters.gaussian import GaussianMixture, GaussianSettings
-from trust_jax.filters.vmf import VmfMixture, VmfSettings
-from trust_jax.settings import checked, checked_settings
-from trust_jax.types import Adapter, DetectorSpec, ScoreScale
 
-STAD_VMF = global_stad(VmfMixture, VmfSettings)
-STAD_GAUSSIAN = global_stad(GaussianMixture, GaussianSettings)
-TRACK_STAD_VMF = track_stad(VmfMixture, VmfSettings)
-TRACK_STAD_GAUSSIAN = track_stad(GaussianMixture, GaussianSettings)
+if TYPE_CHECKING:
+    from trust_jax.detection.layer import Layer
+    from trust_jax.types import Adapter, DetectorSpec
 
 
 class Method(NamedTuple):
-    """A preset.
+    """A named chain of layers.
 
     Attributes:
-        layers: In the order that they run.
+        description: One sentence, for `--help`.
+        parts: Its layers in order, each as "module:NAME" within `trust_jax.detection`.
         settings: Where it departs from the layers' defaults.
         paper_thresholds: Where `scoring="paper"` departs from `PAPER_THRESHOLDS`.
         exposure: Whether `detect` runs the exposure stage for it by default.
     """
 
-    layers: tuple[Layer, ...]
+    description: str
+    parts: tuple[str, ...]
     settings: Mapping[str, float] = {}
     paper_thresholds: Mapping[str, float] = {}
     exposure: bool = False
 
     @property
+    def layers(self) -> tuple["Layer", ...]:
+        return tuple(pkgutil.resolve_name(f"trust_jax.detection.{part}") for part in self.parts)
+
+    @property
     def has_tracks(self) -> bool:
-        return any(SlotSettings in layer.settings for layer in self.layers)
+        return any("max_tracks" in layer.settings.fields() for layer in self.layers)
 
     @property
     def needs_features(self) -> bool:
         return any(layer.needs_features for layer in self.layers)
 
 
+_NMS, _CACHE = "nms:NMS", "trust.cache:ENHANCED_BCA_PLUS"
+_TRACKER, _FILL_SKIPPED = "trust.tracker:TRACKER", "trust.rescoring:FILL_SKIPPED"
+_PLUS_RESCORING = "plus.rescoring:PLUS_RESCORING"
+
 METHODS = {
     "trust_plus": Method(
-        (NMS, MERGE_DUPLICATES, FOLLOWING, EVIDENCE),
+        "Tracks every box, then rescores, relabels and steadies it from its track's history.",
+        (_NMS, "nms:MERGE_DUPLICATES", "plus.tracker:PLUS_TRACKER", _PLUS_RESCORING),
         {"nms_iou": 0.583, "track_seconds": 1.2},
         exposure=True,
     ),
-    # Table 1.
-    "vanilla": Method((NMS,)),
-    "bca_plus": Method((BCA_PLUS,), {"hybrid_weight": 0.3}),
+    # The paper's Table 1.
+    "vanilla": Method("The detector's own boxes, without adaptation.", (_NMS,)),
+    "bca_plus": Method(
+        "Corrects classes from a cache of earlier confident boxes.",
+        ("trust.cache:BCA_PLUS",),
+        {"hybrid_weight": 0.3},
+    ),
     "stad_vmf": Method(
-        (STAD_VMF,),
+        "Corrects classes from a drifting von Mises-Fisher prototype of each.",
+        ("trust.stad:STAD_VMF",),
         {
             "hybrid_weight": 0.5,
             "min_count": 2,
@@ -73,28 +74,47 @@ METHODS = {
         {"min_count": 10},  # Under the authors' score, far more boxes count as confident.
     ),
     "stad_gaussian": Method(
-        (STAD_GAUSSIAN,),
+        "Corrects classes from a drifting Gaussian prototype of each.",
+        ("trust.stad:STAD_GAUSSIAN",),
         {"min_count": 2, "prior_count": 0.06, "class_prior_weight": 0, "emission_variance": 0.5},
         {"update_score": 0.6},
     ),
     "trust": Method(
-        (ENHANCED_BCA_PLUS, TRACKS, TRACK_STAD_VMF, FILL_SKIPPED),
-        # Vaguer beliefs than these dilute a sure detector, which reshuffles its best boxes.
+        "The TRUST paper's method: a cache, a tracker, and class prototypes for each track.",
+        (_CACHE, _TRACKER, "trust.stad:TRACK_STAD_VMF", _FILL_SKIPPED),
+        # Vaguer beliefs than these dilute a sure detector's, which reorders its best boxes.
         {"hybrid_weight": 0.3, "cache_sharpness": 40, "prior_count": 0.01},
         {"update_score": 0.6},
     ),
-    # The other rows of Table 4.
+    # The other rows of its Table 4.
     "trust_gaussian": Method(
-        (ENHANCED_BCA_PLUS, TRACKS, TRACK_STAD_GAUSSIAN, FILL_SKIPPED),
+        "trust with Gaussian prototypes.",
+        (_CACHE, _TRACKER, "trust.stad:TRACK_STAD_GAUSSIAN", _FILL_SKIPPED),
         {"match_similarity": 0.6, "cache_sharpness": 5},
         {"cache_score": 0.5},
     ),
-    "tracking": Method((NMS, TRACKS, FILL_SKIPPED), {"appearance_weight": 0, "track_seconds": 2}),
-    "enhanced_bca_plus": Method((ENHANCED_BCA_PLUS,), {"hybrid_weight": 0.3}),
-    "trackstad_gaussian_global": Method((STAD_GAUSSIAN,)),
-    "trackstad_vmf_global": Method((STAD_VMF,)),
-    "tracking_gaussian": Method((NMS, TRACKS, TRACK_STAD_GAUSSIAN, FILL_SKIPPED)),
-    "tracking_vmf": Method((NMS, TRACKS, TRACK_STAD_VMF, FILL_SKIPPED)),
+    "tracking": Method(
+        "The paper's tracker alone, which gives ids and changes no box.",
+        (_NMS, _TRACKER, _FILL_SKIPPED),
+        {"appearance_weight": 0, "track_seconds": 2},
+    ),
+    "enhanced_bca_plus": Method(
+        "bca_plus with cache entries that expire.", (_CACHE,), {"hybrid_weight": 0.3}
+    ),
+    "trackstad_gaussian_global": Method(
+        "stad_gaussian with the settings of the per-track form.", ("trust.stad:STAD_GAUSSIAN",)
+    ),
+    "trackstad_vmf_global": Method(
+        "stad_vmf with the settings of the per-track form.", ("trust.stad:STAD_VMF",)
+    ),
+    "tracking_gaussian": Method(
+        "trust_gaussian without the cache.",
+        (_NMS, _TRACKER, "trust.stad:UNSEEDED_TRACK_STAD_GAUSSIAN", _FILL_SKIPPED),
+    ),
+    "tracking_vmf": Method(
+        "trust without the cache.",
+        (_NMS, _TRACKER, "trust.stad:UNSEEDED_TRACK_STAD_VMF", _FILL_SKIPPED),
+    ),
 }
 DEFAULT_METHOD = "trust_plus"
 
@@ -109,61 +129,43 @@ PAPER_THRESHOLDS = {
 }
 """The authors' thresholds, which suit only their score, max(class_probs)."""
 
-_TRACKED_DUPLICATE_WEIGHT = 0.1
 
+def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> "Adapter":
+    """Returns a built-in method.
 
-def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
-    """Returns the method called `name`. docs/methods.md lists the methods and their settings.
+    Args:
+        name: A key of `METHODS`. docs/methods.md describes the methods and their settings.
+        **settings: Values in place of the method's defaults.
 
     Raises:
         InputError: For an unknown method or setting, or a value out of range. `init` raises it
-            when the method needs features that the detector does not give, when a threshold from
-            the score scale is out of range, or when the state would be too large.
+            when the method does not suit the detector, or its state would be too large.
     """
+    from trust_jax.detection.chain import chain, settings_class
+    from trust_jax.settings import checked_settings
+
     if name not in METHODS:
         raise unknown_name("method", name, METHODS)
     method = METHODS[name]
-    layers = method.layers
-    fields = compose.settings_class(layers).fields()
-    chosen = checked_settings(f"setting of {name}", fields, settings)
-    if "max_tracks" in chosen:
-        chosen.setdefault("max_candidates", max(chosen["max_tracks"], SceneSettings.max_candidates))
+    fields = settings_class(method.layers).fields()
+    chosen = {**method.settings, **checked_settings(f"setting of {name}", fields, settings)}
+    if chosen.get("scoring") == "paper":
+        if _PLUS_RESCORING in method.parts:
+            raise InputError(f"{name} filters objectness, which the paper's scoring discards.")
+        thresholds = {**PAPER_THRESHOLDS, **method.paper_thresholds}
+        chosen = {key: value for key, value in thresholds.items() if key in fields} | chosen
+        if _FILL_SKIPPED in method.parts:
+            parts = (*method.parts[:-1], "trust.rescoring:PAPER_RESCORING", _FILL_SKIPPED)
+            method = method._replace(parts=parts)
+    adapter = chain(*method.layers, **chosen)
 
-    as_in_paper = chosen.get("scoring") == "paper"
-    if as_in_paper and EVIDENCE in layers:
-        raise InputError(f"{name} filters objectness, which the paper's scoring discards.")
-    if as_in_paper and TRACKS in layers:
-        layers = (*layers[:-1], AUTHORS_RESCORING, FILL_SKIPPED)
-
-    def init(spec: DetectorSpec) -> MethodState:
+    def init(spec: "DetectorSpec") -> Any:
         if method.needs_features and not spec.feature_dim:
-            others = [other for other, preset in METHODS.items() if not preset.needs_features]
+            others = [other for other in METHODS if not METHODS[other].needs_features]
             raise InputError(
                 f"{name} needs query features, and this detector or recording has none. "
                 f"These methods work without: {', '.join(others)}."
             )
-        if as_in_paper:
-            thresholds = {**PAPER_THRESHOLDS, **method.paper_thresholds}
-        else:
-            thresholds = _thresholds(spec.score_scale, tracked=method.has_tracks)
-        values = {**thresholds, **method.settings, **chosen}
-        try:
-            for key in filter(fields.__contains__, thresholds):
-                checked(fields[key], values[key])
-        except InputError as error:
-            raise InputError(f"{spec.score_scale} does not suit {name}: {error}") from error
-        return compose.init(layers, spec, values)
+        return adapter.init(spec)
 
-    return Adapter(init, compose.chain(layers))  # type: ignore[arg-type]  # Layers are hashable.
-
-
-def _thresholds(scale: ScoreScale, *, tracked: bool) -> dict[str, float]:
-    # A tracker shows each object once, so its duplicates must fall below any usual threshold.
-    most = _TRACKED_DUPLICATE_WEIGHT if tracked else 1
-    confident = ("confident_score", "birth_score", "cache_score", "update_score")
-    return {
-        **dict.fromkeys(confident, scale.confident),
-        "weak_score": scale.weak,
-        "score_ceiling": scale.ceiling,
-        "duplicate_weight": min(scale.duplicate_weight, most),
-    }
+    return adapter._replace(init=init)

@@ -1,1 +1,1 @@
-"""Pure maths, with no notion of a detector."""
+"""Estimators and the array operations under them, with no notion of a detector."""

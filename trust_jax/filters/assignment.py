@@ -1,10 +1,11 @@
-"""One-to-one matching in which anything may stay unmatched.
+"""Assigning items to each other or to groups, where any may stay unmatched.
 
 A general solver visits every padded row. `assign` settles the easy rows all at once and runs the
 Hungarian search only for the rest, so its cost follows the conflicts in the frame and not the
 capacity.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -108,3 +109,32 @@ def pair_in_order(left: Bool[Array, " left"], right: Bool[Array, " right"]) -> I
     """Matches the k-th marked item on the left to the k-th on the right, while both last."""
     ranked = invert(jnp.where(right, jnp.cumsum(right) - 1, UNMATCHED), len(left))
     return jnp.where(left, ranked[jnp.cumsum(left) - 1], UNMATCHED)
+
+
+def group_greedily(
+    priority: Float[Array, " items"],
+    joins: Callable[[Int[Array, ""], Bool[Array, " items"]], Bool[Array, " items"]],
+    capacity: int,
+) -> tuple[Int[Array, " capacity"], Int[Array, " items"]]:
+    """Lets the best free item lead a group of those that `joins(leader, free)` marks, and repeats.
+
+    Items whose priority is not positive take no part. Each round costs one row of comparisons,
+    so no items x items matrix is formed, and the rounds stop when no item is free.
+
+    Returns the leaders, best first, and each item's group. Both are UNMATCHED where there is none.
+    """
+
+    def lead(carry: tuple) -> tuple:
+        count, leader, priority, leaders, groups = carry
+        free = priority > 0
+        members = (free & joins(leader, free)) | (jnp.arange(len(free)) == leader)
+        priority, groups = jnp.where(members, 0, priority), jnp.where(members, count, groups)
+        return count + 1, jnp.argmax(priority), priority, leaders.at[count].set(leader), groups
+
+    empty = jnp.full(capacity, UNMATCHED), jnp.full(len(priority), UNMATCHED)
+    *_, leaders, groups = jax.lax.while_loop(
+        lambda carry: (carry[0] < capacity) & (carry[2][carry[1]] > 0),
+        lead,
+        (jnp.int32(0), jnp.argmax(priority), priority, *empty),
+    )
+    return leaders, groups

@@ -1,7 +1,7 @@
 """The file that a run resumes from."""
 
-import dataclasses
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from trust_jax.data import npz
-from trust_jax.detection.smoothing import Window, unstack
-from trust_jax.detection.track_table import Identities
+from trust_jax.detection.offline.linking import Links
+from trust_jax.detection.offline.window import Window
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import stack
 from trust_jax.pipeline.state import state_arrays, state_from
@@ -57,27 +57,23 @@ def load_checkpoint(path: Path, like: Any) -> Checkpoint:
 
 
 def _backlog_arrays(backlog: Backlog) -> dict[str, np.ndarray]:
-    window = backlog.window
-    frames = stack([*window.past, *window.waiting])
+    past, waiting, links = backlog.window
+    frames = jax.tree.leaves_with_path(stack([*past, *waiting]))
+    pairs = (np.array(list(table.items()), np.int64).reshape(-1, 2) for table in links)
     return {
         "times": np.array(backlog.times),
         "detector_scores": np.array(backlog.detector_scores),
-        **{jax.tree_util.keystr(key): leaf for key, leaf in jax.tree.leaves_with_path(frames)},
-        **{
-            name: np.array(list(pairs.items()), np.int64).reshape(-1, 2)
-            for name, pairs in dataclasses.asdict(window.identities).items()
-        },
+        **{jax.tree_util.keystr(key): leaf for key, leaf in frames},
+        **dict(zip(Links._fields, pairs, strict=True)),
     }
 
 
 def _backlog_from(arrays: Mapping[str, np.ndarray]) -> Backlog:
     trace = Trace._make(arrays[f".trace.{name}"] for name in Trace._fields)
     rows: dict[str, Any] = {"class_probs": None, "trace": trace}
-    rows |= {name: arrays[f".{name}"] for name in Detections._fields if name not in rows}
-    frames = tuple(unstack(Detections(**rows)))
-    identities = Identities(
-        *(dict(arrays[field.name].tolist()) for field in dataclasses.fields(Identities))
-    )
+    rows |= {x.name: arrays[f".{x.name}"] for x in fields(Detections) if x.name not in rows}
+    frames = tuple(Detections(**rows))
+    links = Links._make(dict(arrays[name].tolist()) for name in Links._fields)
     past = len(frames) - len(arrays["times"])
-    window = Window(frames[:past], frames[past:], identities)
+    window = Window(frames[:past], frames[past:], links)
     return Backlog(window, tuple(arrays["times"].tolist()), tuple(arrays["detector_scores"]))

@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from trust_jax.detection import boxes
-from trust_jax.detection.compose import Layer
-from trust_jax.detection.scene import Placement, Scene
+from trust_jax.detection.info import Candidates, Tracks
+from trust_jax.detection.layer import Context, Layer
 from trust_jax.detection.slots import Slots, SlotSettings
 from trust_jax.filters import kalman
 from trust_jax.filters.arrays import TINY, einsum, select, to_sphere
 from trust_jax.filters.assignment import UNMATCHED, assign, take
-from trust_jax.settings import Settings, number
-from trust_jax.types import DetectorSpec
+from trust_jax.settings import number
+from trust_jax.types import Detections, DetectorSpec
 
 # Variances are in units of the measurement's, as only their ratios set the gains. These are the
 # authors' values, converted from frames to seconds at 10 frames a second.
@@ -22,9 +22,9 @@ _START_VELOCITY_VARIANCE = 1e5
 _RELATIVE_POSITION_NOISE = (1.0, 1.0, 1.0, 0.01)
 
 
-class TrackSettings(Settings):
-    weak_score: float = number(search=(0.05, 0.6))  # tau_lo
-    birth_score: float = number(search=(0.2, 0.95))
+class TrackerSettings(SlotSettings):
+    weak_score: float = number("weak", search=(0.05, 0.6))  # tau_lo
+    birth_score: float = number("confident", search=(0.2, 0.95))
     min_iou: float = number(0.3, within=(1e-3, 1), search=(0.1, 0.6))
     appearance_weight: float = number(0.5, search=(0, 0.9))  # lambda_feat = 1 - lambda_iou
     appearance_decay: float = number(0.9, search=(0.5, 0.99))
@@ -32,7 +32,7 @@ class TrackSettings(Settings):
     velocity_noise: float = number(10.0, within=(0, 1e6), search=(1, 1000))
 
 
-class Tracks(NamedTuple):
+class TrackerState(NamedTuple):
     slots: Slots
     motion: kalman.Motion  # [tracks, 4]: centre x, centre y, area, width / height.
     appearance: Float[Array, "tracks dim"]  # phi
@@ -51,7 +51,7 @@ def to_box(measurement: Float[Array, "*boxes 4"]) -> boxes.Boxes:
 
 
 def predict_motion(
-    settings: TrackSettings, motion: kalman.Motion, seconds: Float[Array, ""]
+    settings: TrackerSettings, motion: kalman.Motion, seconds: Float[Array, ""]
 ) -> kalman.Motion:
     # An area or aspect ratio that would pass zero stops changing instead.
     vanishing = (jnp.arange(4) >= 2) & (motion.position + seconds * motion.velocity <= 0)
@@ -64,54 +64,57 @@ def predict_motion(
 
 
 def _associate(
-    settings: TrackSettings, tracks: Tracks, scene: Scene, features: Float[Array, "candidates dim"]
+    state: TrackerState,
+    found: Detections,
+    features: Float[Array, "candidates dim"],
+    context: Context[TrackerSettings],
 ) -> Int[Array, " tracks"]:
     """Matches confident boxes by overlap and appearance, then weak ones by overlap alone."""
-    scores = scene.of_candidates(scene.detections.scores)
-    confident = scores >= scene.settings.confident_score
+    settings, predicted = context.settings, to_box(state.motion.position)
+    scores = context[Candidates].take(found.scores)
+    confident = scores >= settings.confident_score
     weak = ~confident & (scores >= settings.weak_score)
-    predicted = to_box(tracks.motion.position)
-    overlap = boxes.iou(predicted[:, None], scene.of_candidates(scene.frame.boxes))
-    near = tracks.slots.live[:, None] & (overlap >= settings.min_iou)
+    overlap = boxes.iou(predicted[:, None], context[Candidates].take(found.boxes))
+    near = state.slots.live[:, None] & (overlap >= settings.min_iou)
 
-    cosine = einsum("td,kd->tk", tracks.appearance, features)
+    cosine = einsum("td,kd->tk", state.appearance, features)
     gain = overlap + settings.appearance_weight * (cosine - overlap)  # 1 - cost
     first = assign(jnp.where(near & confident, gain, 0))
     second = assign(jnp.where(near & weak & (first == UNMATCHED)[:, None], overlap, 0))
     return jnp.where(first == UNMATCHED, second, first)
 
 
-def _init(spec: DetectorSpec, settings: TrackSettings, slot_settings: SlotSettings) -> Tracks:
-    capacity = slot_settings.max_tracks
-    motion = kalman.start(jnp.zeros((capacity, 4)), 0, 0)
-    return Tracks(Slots.start(slot_settings), motion, jnp.zeros((capacity, spec.feature_dim)))
+def _init(spec: DetectorSpec, settings: TrackerSettings) -> TrackerState:
+    motion = kalman.start(jnp.zeros((settings.max_tracks, 4)), 0, 0)
+    appearance = jnp.zeros((settings.max_tracks, spec.feature_dim))
+    return TrackerState(Slots.start(settings), motion, appearance)
 
 
 def _step(
-    tracks: Tracks, scene: Scene, settings: TrackSettings, slot_settings: SlotSettings
-) -> tuple[Tracks, Scene]:
-    slots = tracks.slots.without_expired(slot_settings.track_seconds, scene)
-    moved = predict_motion(settings, tracks.motion, scene.clock.interval)
-    tracks = Tracks(slots, select(slots.live, moved, tracks.motion), tracks.appearance)
+    state: TrackerState, found: Detections, context: Context[TrackerSettings]
+) -> tuple[TrackerState, Detections, Tracks]:
+    settings, candidates = context.settings, context[Candidates]
+    slots = state.slots.without_expired(settings.track_seconds, context)
+    moved = predict_motion(settings, state.motion, context.clock.interval)
+    state = TrackerState(slots, select(slots.live, moved, state.motion), state.appearance)
 
-    features = to_sphere(scene.of_candidates(scene.frame.features))
-    matched = _associate(settings, tracks, scene, features)
-    scores = scene.of_candidates(scene.detections.scores)
+    scores = candidates.take(found.scores)
+    features = to_sphere(candidates.take(context.frame.features))
+    matched = _associate(state, found, features, context)
     may_start = (scores > 0) & (scores >= jnp.maximum(settings.birth_score, settings.weak_score))
-    slots, scene = slots.admit(scene, matched, may_start)
-    assert scene.matches is not None
+    slots, found, tracks = slots.update(found, context, matched, may_start)
 
-    measured = to_measurement(scene.matches.trace.boxes)
-    look = take(features, scene.matches.candidate)
+    measured, look = to_measurement(tracks.trace.boxes), take(features, tracks.candidates)
     updated = (
-        kalman.update(tracks.motion, measured, 1),
-        to_sphere(look + settings.appearance_decay * (tracks.appearance - look)),
+        kalman.update(state.motion, measured, 1),
+        to_sphere(look + settings.appearance_decay * (state.appearance - look)),
     )
     started = kalman.start(measured, jnp.array(_START_POSITION_VARIANCE), _START_VELOCITY_VARIANCE)
-    kept = select(matched != UNMATCHED, updated, (tracks.motion, tracks.appearance))
-    motion, appearance = select(scene.matches.born, (started, look), kept)
-    scene = scene._replace(placement=Placement(to_box(motion.position)))
-    return Tracks(slots, motion, appearance), scene
+    kept = select(matched != UNMATCHED, updated, (state.motion, state.appearance))
+    motion, appearance = select(tracks.born, (started, look), kept)
+    tracks = tracks._replace(boxes=to_box(motion.position))
+    return TrackerState(slots, motion, appearance), found, tracks
 
 
-TRACKS = Layer("tracker", (TrackSettings, SlotSettings), _init, _step)
+TRACKER = Layer("tracker", _step, _init, TrackerSettings, needs=(Candidates,), provides=(Tracks,))
+"""Gives the candidates track ids, and leaves their boxes, scores and classes as they are."""

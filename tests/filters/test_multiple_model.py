@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from trust_jax.filters import motion_bank, motion_smoother
+from trust_jax.filters import multiple_model
 from trust_jax.filters.running import RunningMean, two_sided_sum
 
 FRAMES, INTERVAL = 80, 0.1
@@ -30,7 +30,7 @@ def test_one_bank_calms_a_still_box_and_keeps_up_with_a_swerving_one():
         return bank, (bank.position, bank.models.position)
 
     born = np.tile(np.arange(FRAMES)[:, None] == 0, 2)
-    _, (path, each) = jax.lax.scan(step, motion_bank.MotionBank.start(2), (measured, born))
+    _, (path, each) = jax.lax.scan(step, multiple_model.MultipleModel.start(2), (measured, born))
     raw, (still, swerving) = errors(measured, truth), errors(path, truth)
     assert still < 0.9 * raw[0] and swerving < 1.05 * raw[1]
     assert errors(each[:, 0], truth)[1] > 5 * swerving  # No one model does both.
@@ -38,7 +38,7 @@ def test_one_bank_calms_a_still_box_and_keeps_up_with_a_swerving_one():
 
     weights = np.ones((FRAMES, 2), np.float32)
     intervals = np.full(FRAMES, INTERVAL)
-    smoothed, _ = jax.jit(motion_smoother.smooth_motion)(measured, weights, weights, intervals)
+    smoothed, _ = jax.jit(multiple_model.smooth_motion)(measured, weights, weights, intervals)
     assert (errors(smoothed, truth) < 0.8 * errors(path, truth)).all()
 
 
@@ -46,15 +46,15 @@ def test_rts_equals_conditioning_the_joint_gaussian():
     rng = np.random.default_rng(0)
     intervals, noise = rng.uniform(0.05, 0.3, 12), rng.uniform(0.5, 2, 12)
     measured, seen = rng.normal(0, 3, 12), ~np.isin(np.arange(12), [0, 1, 5, 6, 11])
-    path = jax.jit(motion_smoother.rts)(
+    path = jax.jit(multiple_model.rts)(
         np.tile(measured[:, None, None], (4, 1)), noise[:, None], seen[:, None], intervals
     )
 
     # From the first box on: its position, a drawn velocity, and integrated Brownian motion.
     t = intervals[2:].cumsum() - intervals[2]
     low, high, later = np.minimum.outer(t, t), np.maximum.outer(t, t), seen[2:] & (t > 0)
-    for model, rate in enumerate(motion_bank.VELOCITY_NOISE[:, 0, 0]):
-        prior = noise[2] + motion_bank.START_VELOCITY_VARIANCE[model, 0, 0] * low * high
+    for model, rate in enumerate(multiple_model.VELOCITY_NOISE[:, 0, 0]):
+        prior = noise[2] + multiple_model.START_VELOCITY_VARIANCE[model, 0, 0] * low * high
         prior += rate * low**2 * (high / 2 - low / 6)
         gain = prior[:, later] @ np.linalg.inv(prior[later][:, later] + np.diag(noise[2:][later]))
         mean = measured[2] + gain @ (measured[2:][later] - measured[2])

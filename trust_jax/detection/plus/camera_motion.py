@@ -1,6 +1,4 @@
-"""What the camera did, as far as the boxes tell: jolts, jitter and cuts."""
-
-from typing import NamedTuple
+"""Camera motion compensation and cut detection, from the boxes alone."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -8,22 +6,22 @@ from jaxtyping import Array, Bool, Float
 from trust_jax.detection import boxes
 from trust_jax.filters.arrays import TINY
 
-ANCHORS = 12
-"""How many of the best boxes and tracks vote on a jolt."""
+VOTERS = 12
+"""How many of the best boxes and tracks vote on the coarse shift."""
 
-_PROPOSERS = 4
+_PROPOSERS = 4  # Only the shifts of this many boxes are voted on.
 _VOTE_RADIUS = 0.3  # Of a box's size.
 _OUTLIER_DISTANCE = 0.05  # Squared, of a box's size.
-_BOX_NOISE = 0.03  # Of its size. It keeps a lone box, which has no scatter, from seeming exact.
+_BOX_NOISE = 0.03  # Of its size. Without it, the mean of one box would have no variance.
 _SIGNIFICANCE = 3  # The James-Stein shrinkage, in variances of the mean.
-_STILLNESS_PRIOR = 2  # Boxes' worth of belief that the camera kept its course.
+_STILLNESS_PRIOR = 2  # The prior of no shift counts as this many boxes.
 
 
-def jolt(
-    predicted: Float[Array, "anchors 4"],
-    predicted_valid: Bool[Array, " anchors"],
-    found: Float[Array, "anchors 4"],
-    found_valid: Bool[Array, " anchors"],
+def coarse_shift(
+    predicted: Float[Array, "voters 4"],
+    predicted_valid: Bool[Array, " voters"],
+    found: Float[Array, "voters 4"],
+    found_valid: Bool[Array, " voters"],
 ) -> Float[Array, " 2"]:
     """Finds a shift too large for matching to bridge; zero unless clearly more boxes agree on it.
 
@@ -46,7 +44,7 @@ def jolt(
     return jnp.where(support[best] > 2 * support[0] + 1.5, proposals[best], 0)
 
 
-def jitter(
+def fine_shift(
     predicted: Float[Array, "tracks 4"],
     measured: Float[Array, "tracks 4"],
     weights: Float[Array, " tracks"],
@@ -67,22 +65,16 @@ def jitter(
     return shared * weights.sum() / (weights.sum() + _STILLNESS_PRIOR)
 
 
-class Break(NamedTuple):
-    """How sharply a frame departs from the one before."""
-
-    suspected: Bool[Array, ""]  # Nothing should be extrapolated across it.
-    certain: Bool[Array, ""]  # A cut: no track crosses it.
-
-
-def scene_break(
+def detect_cut(
     expected: Bool[Array, " tracks"],
     continued: Bool[Array, " tracks"],
     confident: Bool[Array, " candidates"],
     known: Bool[Array, " candidates"],
-) -> Break:
-    """At a cut, the `expected` objects are not `continued`, and the `confident` are not `known`.
+) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
+    """Returns whether the frame may start a new shot, and whether it certainly does.
 
-    A blackout or a fade shows only one of the two signs.
+    At a cut, under a quarter of the `expected` tracks are `continued`, and under a quarter of the
+    `confident` boxes are `known`. A blackout or a fade shows only one of the two signs.
     """
 
     def replaced(objects: Array, matched: Array) -> Array:
@@ -90,4 +82,4 @@ def scene_break(
 
     lost, new = replaced(expected, continued), replaced(confident, known)
     both = (lost > 0) & (new > 0)
-    return Break(suspected=both | (lost + new >= 3), certain=both & (lost + new >= 4))
+    return both | (lost + new >= 3), both & (lost + new >= 4)

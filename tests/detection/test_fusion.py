@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import special, stats
 
-from trust_jax.filters.fusion import FusionSettings, fuse, scale_odds
+from trust_jax.detection.trust.fusion import FusionSettings, fuse, scale_odds
 
 FIRST, SECOND = np.random.default_rng(0).dirichlet(np.full(5, 0.3), (2, 50))
 

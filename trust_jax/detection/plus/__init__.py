@@ -1,0 +1,1 @@
+"""The layers of the default method, trust_plus."""

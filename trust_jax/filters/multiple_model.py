@@ -1,0 +1,170 @@
+"""A multiple-model Kalman filter and smoother for boxes, which finds each track's motion noise.
+
+Each track runs several Kalman filters, from sluggish to agile, and averages them by how well each
+has been predicting its boxes. The gain that predicts best also filters best, so the detector's
+noise level need not be known. Coordinates are the centre and the logarithm of the size, which
+therefore stays positive. Variances are in units of the measurement's.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from trust_jax.filters import kalman
+from trust_jax.filters.arrays import TINY
+from trust_jax.filters.running import RunningMean, two_sided_sum
+
+Coordinates = Float[Array, "*frames 4 tracks"]
+PerModel = Float[Array, "*frames models 4 tracks"]
+PerTrack = Float[Array, "frames tracks"]
+
+# Variance of the velocity per second. Sizes change more abruptly than centres do.
+VELOCITY_NOISE = np.outer([1, 30, 900, 27_000], [1, 1, 4, 4]).astype(np.float32)[..., None]
+# The exponent gives each model the same start on its own time scale, noise ** (-1/3).
+START_VELOCITY_VARIANCE = 7 * VELOCITY_NOISE ** (2 / 3)
+
+_FILTER_SECONDS, _SMOOTHER_SECONDS = 1.0, 2.0  # How long a model's errors count against it.
+_MAX_ERROR = 0.1  # One wrong match must not decide the model.
+_PRIOR_BOXES = 4  # The stream's mean error is each track's prior, and counts as this many boxes.
+
+
+def measurement_noise(score: Float[Array, "*n"], usual: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    """A box's variance: it grows as the box's score falls below its track's `usual`."""
+    return ((usual + 0.05) / (score + 0.05)) ** 1.3
+
+
+def prediction_errors(predicted: PerModel, measured: Coordinates) -> PerModel:
+    """Squared errors, relative to the box's size."""
+    size = jnp.exp(measured[..., 2:, :])
+    unit = jnp.concatenate([size, jnp.ones_like(size)], axis=-2)
+    relative = (predicted - measured[..., None, :, :]) / unit[..., None, :, :]
+    return jnp.minimum(relative**2, _MAX_ERROR)
+
+
+def blend(values: PerModel, errors: PerModel, stream_error: PerModel) -> Coordinates:
+    """Averages over the models, by the inverse fourth power of their summed errors."""
+    weights = (errors + _PRIOR_BOXES * stream_error + 1e-6) ** -4
+    weights /= weights.sum(axis=-3, keepdims=True)
+    return jnp.sum(weights * values, axis=-3)
+
+
+class MultipleModel(NamedTuple):
+    """Every model's belief about every track, and its recent errors."""
+
+    models: kalman.Motion
+    errors: PerModel
+    stream_error: RunningMean
+
+    @classmethod
+    def start(cls, tracks: int) -> "MultipleModel":
+        zeros = jnp.zeros((*VELOCITY_NOISE.shape[:2], tracks))
+        return cls(kalman.start(zeros, 1, 1), zeros, RunningMean(zeros[..., :1], jnp.zeros(())))
+
+    @property
+    def position(self) -> Coordinates:
+        return blend(self.models.position, self.errors, self.stream_error.mean)
+
+    @property
+    def velocity(self) -> Coordinates:
+        return blend(self.models.velocity, self.errors, self.stream_error.mean)
+
+    def predict(self, seconds: Float[Array, "#tracks"]) -> "MultipleModel":
+        return self._replace(models=kalman.predict(self.models, seconds, 0, VELOCITY_NOISE))
+
+    def shift(self, offset: Float[Array, " 2"]) -> "MultipleModel":
+        """Moves every centre, as the camera did."""
+        moved = self.models.position + jnp.pad(offset, (0, 2))[:, None]
+        return self._replace(models=self.models._replace(position=moved))
+
+    def update(
+        self,
+        measured: Coordinates,
+        noise: Float[Array, " tracks"],
+        weight: Float[Array, " tracks"],
+        born: Bool[Array, " tracks"],
+        seconds: Float[ArrayLike, ""],
+    ) -> "MultipleModel":
+        """Takes in one frame's boxes, `seconds` after the last.
+
+        Args:
+            measured: The boxes.
+            noise: Their variances.
+            weight: How far each box counts in judging the models; 0 where a track has none.
+            born: The tracks that start afresh from their box.
+            seconds: Older errors fade over this time.
+        """
+        kept = jnp.exp(-jnp.asarray(seconds) / _FILTER_SECONDS)
+        weight = jnp.where(born, 0, weight)
+        errors = weight * prediction_errors(self.models.position, measured)
+        started = kalman.start(jnp.broadcast_to(measured, errors.shape), 1, START_VELOCITY_VARIANCE)
+        updated = kalman.update(self.models, measured, noise)
+        motion = kalman.where(born, started, kalman.where(weight > 0, updated, self.models))
+        pooled_weight = jnp.sum(weight**2)
+        pooled = jnp.sum(weight * errors, axis=-1, keepdims=True) / (pooled_weight + TINY)
+        return MultipleModel(
+            motion,
+            jnp.where(born, 0, kept * self.errors + errors),
+            self.stream_error.add(pooled, pooled_weight, kept),
+        )
+
+
+def smooth_motion(
+    measured: Coordinates, noise: PerTrack, weight: PerTrack, intervals: Float[Array, " frames"]
+) -> tuple[Coordinates, Coordinates]:
+    """Returns each track's path, and where its other boxes alone put it in each frame.
+
+    The arguments are those of `MultipleModel.update`, over frames. Paths cover all frames: they run
+    straight before a track's first box and after its last.
+    """
+    path = rts(measured, noise, weight > 0, intervals)
+    own = measured[:, None]
+    # The smoother is linear, so a leave-one-out residual is residual / (1 - leverage).
+    leverage = jnp.minimum(path.position_variance / noise[:, None, None], 0.999)
+    left_out = own + (path.position - own) / (1 - leverage)
+
+    times, weight = jnp.cumsum(intervals), weight[:, None, None]
+    errors = weight * jnp.where(weight > 0, prediction_errors(left_out, measured), 0)
+    summed = functools.partial(two_sided_sum, times=times, seconds=_SMOOTHER_SECONDS)
+    stream_error = RunningMean(
+        *(summed(jnp.sum(weight * x, axis=-1, keepdims=True)) for x in (errors, weight))
+    ).mean
+    errors = summed(errors)
+    return blend(path.position, errors, stream_error), blend(left_out, errors, stream_error)
+
+
+def rts(
+    measured: Coordinates,
+    noise: PerTrack,
+    seen: Bool[Array, "frames tracks"],
+    intervals: Float[Array, " frames"],
+) -> kalman.Motion:
+    """The Rauch-Tung-Striebel smoother under each model. `intervals[t]` leads up to frame t."""
+    shape = (len(VELOCITY_NOISE), *measured.shape[1:])
+    started = jnp.cumsum(seen, axis=0) > 0
+
+    def forward(motion: kalman.Motion, frame: tuple) -> tuple[kalman.Motion, kalman.Motion]:
+        box, variance, has_box, was_started, seconds = frame
+        motion = kalman.predict(motion, seconds, 0, VELOCITY_NOISE)
+        motion = kalman.where(has_box, kalman.update(motion, box, variance), motion)
+        fresh = kalman.start(jnp.broadcast_to(box, shape), variance, START_VELOCITY_VARIANCE)
+        motion = kalman.where(was_started, motion, fresh)
+        return motion, motion
+
+    def backward(later: kalman.Motion, frame: tuple) -> tuple[kalman.Motion, kalman.Motion]:
+        filtered, is_started, seconds = frame
+        predicted = kalman.predict(filtered, seconds, 0, VELOCITY_NOISE)
+        before_birth = later._replace(position=later.position - seconds * later.velocity)
+        smoothed = kalman.smooth(filtered, predicted, later, seconds)
+        smoothed = kalman.where(is_started, smoothed, before_birth)
+        return smoothed, smoothed
+
+    was_started = jnp.cumsum(seen, axis=0) > seen
+    blank = kalman.start(jnp.zeros(shape), 1, 1)
+    last, filtered = jax.lax.scan(forward, blank, (measured, noise, seen, was_started, intervals))
+    # A step of no time from the last frame to itself lets one scan cover every frame.
+    ahead = jnp.append(intervals[1:], 0)
+    return jax.lax.scan(backward, last, (filtered, started, ahead), reverse=True)[1]
