@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.detection.synthetic import SPEC
+from tests.detection.synthetic import SPEC, stack
 from tests.segmentation.helpers import quick_compilation  # noqa: F401
 from trust_jax import (
     FrameOutputs,
@@ -20,6 +20,7 @@ from trust_jax import (
 )
 from trust_jax.detection.settings import settings_of
 from trust_jax.filters import exposure
+from trust_jax.pipeline.checkpoint import load_checkpoint
 
 FOLDER = Path(__file__).parent / "saved_states"
 with tarfile.open(FOLDER / "states.tar.xz") as archive:
@@ -130,3 +131,17 @@ def test_today_s_keys_are_those_of_version_3(tmp_path):
         save_state(tmp_path / "s.npz", adapter_of(name).init(SPEC))
         keys |= set(np.load(tmp_path / "s.npz"))
     assert sorted(keys) == (FOLDER / "keys_of_version_3.txt").read_text().split()
+
+
+def test_an_offline_checkpoint_ends_as_0_2_0_does(tmp_path):
+    with tarfile.open(FOLDER / "offline.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    like, expected = make_adapter().init(SPEC), np.load(tmp_path / "ending.npz")
+    load_checkpoint(tmp_path / "checkpoint.npz", like).save(tmp_path / "again.npz")
+    checkpoint = load_checkpoint(tmp_path / "again.npz", like)
+    assert (checkpoint.frames, checkpoint.next_frame) == (64, 100)
+    found = stack(checkpoint.backlog.window.flush())
+    np.testing.assert_array_equal(found.valid, expected["valid"])
+    for field in ("boxes", "scores", "track_ids"):
+        values = getattr(found, field)[found.valid]
+        np.testing.assert_allclose(values, expected[field][found.valid], rtol=1e-4)
