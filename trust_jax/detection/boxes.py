@@ -9,6 +9,7 @@ Boxes = Float[Array, "*boxes 4"]
 
 
 def sizes(boxes: Boxes) -> Float[Array, "*boxes 2"]:
+    """Width and height."""
     return boxes[..., 2:] - boxes[..., :2]
 
 
@@ -21,6 +22,7 @@ def from_centres(centre: Float[Array, "*boxes 2"], size: Float[Array, "*boxes 2"
 
 
 def area(boxes: Boxes) -> Float[Array, " *boxes"]:
+    """Width times height."""
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 

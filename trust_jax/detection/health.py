@@ -28,6 +28,6 @@ _MESSAGES = {
 
 
 def problems(state: Any) -> dict[str, str]:
-    """Returns a one-line warning for each kind of problem that a method's state has met."""
+    """Returns a one-line warning for each kind of problem that a chain's state has counted."""
     counts = state.health._asdict() if isinstance(getattr(state, "health", None), Health) else {}
     return {kind: _MESSAGES[kind] for kind, count in counts.items() if np.any(count)}

@@ -40,14 +40,14 @@ def mean_resultant_length(dim: int, concentration: Float[Array, "*n"]) -> Float[
     return ratio
 
 
-class Window(NamedTuple):
+class Samples(NamedTuple):
     """The latest frames' confident samples, oldest first."""
 
     features: Float[Array, "frames samples dim"]
     log_probs: Float[Array, "frames samples classes"]
     used: Bool[Array, "frames samples"]
 
-    def push(self, frame: "Window") -> "Window":
+    def push(self, frame: "Samples") -> "Samples":
         return jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), self, frame)
 
     def recency(self) -> Float[Array, "frames samples"]:
@@ -62,7 +62,7 @@ class VmfMixture(NamedTuple):
     directions: Float[Array, "classes dim"]  # rho
     concentrations: Float[Array, " classes"]  # gamma
     class_prior: Float[Array, " classes"]  # pi
-    window: Window
+    window: Samples
 
     @classmethod
     def start(
@@ -74,7 +74,9 @@ class VmfMixture(NamedTuple):
     ) -> Self:
         classes, dim = prototypes.shape
         rows = (settings.window, samples)
-        window = Window(jnp.zeros((*rows, dim)), jnp.zeros((*rows, classes)), jnp.zeros(rows, bool))
+        window = Samples(
+            jnp.zeros((*rows, dim)), jnp.zeros((*rows, classes)), jnp.zeros(rows, bool)
+        )
         concentrations = jnp.full(classes, settings.initial_concentration, jnp.float32)
         return cls(prototypes, concentrations, class_prior, window)
 
@@ -90,7 +92,7 @@ class VmfMixture(NamedTuple):
     def update(
         self, settings: VmfSettings, features: Features, probs: Probs, used: Bool[Array, " samples"]
     ) -> Self:
-        window = self.window.push(Window(features, jnp.log(probs + TINY), used))
+        window = self.window.push(Samples(features, jnp.log(probs + TINY), used))
         pooled, log_probs, weights = (
             jax.lax.collapse(part, 0, 2)
             for part in (window.features, window.log_probs, window.recency())
