@@ -19,14 +19,12 @@ class Method(NamedTuple):
         parts: Its layers in order, each as "module:NAME" within `trust_jax.detection`.
         settings: Where it departs from the layers' defaults.
         paper_thresholds: Where `scoring="paper"` departs from `PAPER_THRESHOLDS`.
-        exposure: Whether `detect` runs the exposure stage for it by default.
     """
 
     description: str
     parts: tuple[str, ...]
     settings: Mapping[str, float] = {}
     paper_thresholds: Mapping[str, float] = {}
-    exposure: bool = False
 
     @property
     def layers(self) -> tuple["Layer", ...]:
@@ -50,7 +48,6 @@ METHODS = {
         "Tracks every box, then rescores, relabels and steadies it from its track's history.",
         (_NMS, "nms:MERGE_DUPLICATES", "plus.tracker:PLUS_TRACKER", _PLUS_RESCORING),
         {"nms_iou": 0.583, "track_seconds": 1.2},
-        exposure=True,
     ),
     # The paper's Table 1.
     "vanilla": Method("The detector's own boxes, without adaptation.", (_NMS,)),
