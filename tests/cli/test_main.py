@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 
 from tests.pipeline.fakes import recording_arrays
-from trust_jax.cli import shared_flags
 from trust_jax.cli.main import COMMANDS
-from trust_jax.detection.methods import DEFAULT_METHOD, METHODS
 
 
 def imports_of(*arguments):
@@ -37,10 +35,6 @@ def test_help_and_flag_errors_do_not_wait_for_jax(command):
 def test_what_needs_no_jax_does_not_wait_for_it(arguments, message):
     process, modules = imports_of(*arguments)
     assert message in process.stderr and "jax" not in modules
-
-
-def test_the_flags_know_every_method():
-    assert set(shared_flags.METHODS) == set(METHODS) and shared_flags.METHODS[0] == DEFAULT_METHOD
 
 
 def test_a_replay_imports_no_network_and_fills_the_compilation_cache(tmp_path, monkeypatch):

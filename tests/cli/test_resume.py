@@ -21,7 +21,7 @@ from tests.pipeline.fakes import (
     write_video,
 )
 from trust_jax import load_recording, load_state, make_adapter, read_video
-from trust_jax.detection import smoothing
+from trust_jax.detection.offline import window as smoothing
 from trust_jax.evaluation.predictions import Predictions
 from trust_jax.pipeline import replay
 from trust_jax.pipeline.results_writer import ResultsWriter

@@ -98,7 +98,7 @@ def test_a_sweep_traces_once_and_keeps_its_order(folder, count):
 @pytest.mark.parametrize("state", [None, "keyed"])
 def test_an_adapter_of_ones_own_is_scored_and_swept_beside_other_methods(folder, state):
     def step(state, frame):
-        rows = dict.fromkeys(Detections._fields, frame.scores)
+        rows = dict.fromkeys(("scores", "class_probs", "source_query"), frame.scores)
         rows |= {"boxes": frame.boxes, "labels": frame.class_probs.argmax(-1)}
         return state, Detections(
             **rows | {"track_ids": rows["labels"] * 0 - 1, "valid": frame.scores > 0}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from trust_jax.filters.chunks import map_chunks
+from trust_jax.chunks import map_chunks
 from trust_jax.models.grounding_dino.deformable import Pyramid, sample
 from trust_jax.models.layers import crop_padding
 from trust_jax.models.winograd import WinogradConv

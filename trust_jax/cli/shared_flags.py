@@ -7,6 +7,7 @@ from absl import flags
 
 from trust_jax.data.class_names import check_encodable, check_separate, read_class_names
 from trust_jax.data.streams import Input, parse_input
+from trust_jax.detection.methods import DEFAULT_METHOD, METHODS
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.pipeline.settings_file import read_settings
 
@@ -18,17 +19,11 @@ FLAGS = flags.FLAGS
 MAX_COUNT = 2**31 - 1
 """Frames are numbered in 32 bits."""
 
-METHODS = (
-    *("trust_plus", "vanilla", "bca_plus", "stad_vmf", "stad_gaussian", "trust", "trust_gaussian"),
-    *("tracking", "enhanced_bca_plus", "trackstad_gaussian_global", "trackstad_vmf_global"),
-    *("tracking_gaussian", "tracking_vmf"),
-)
-"""The names in `detection.methods`, so that --help and a misspelling need not wait for JAX."""
-
 
 def define_method_flags() -> None:
     """Defines the flags that choose a detection method."""
-    flags.DEFINE_string("method", None, f"{METHODS[0]} (the default), {', '.join(METHODS[1:])}.")
+    listed = "".join(f"\n{name}: {method.description}" for name, method in METHODS.items())
+    flags.DEFINE_string("method", None, f"Default: {DEFAULT_METHOD}.{listed}")
     flags.DEFINE_string("settings", None, "A JSON file of the method's settings.")
 
 
@@ -37,7 +32,7 @@ def method_and_settings() -> tuple[str, dict[str, Any]]:
     in_file, settings = (
         read_settings(Path(FLAGS.settings).expanduser()) if FLAGS.settings else (None, {})
     )
-    if (method := FLAGS.method or in_file or METHODS[0]) not in METHODS:
+    if (method := FLAGS.method or in_file or DEFAULT_METHOD) not in METHODS:
         raise unknown_name("method", method, METHODS)
     return method, settings
 

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
 from trust_jax.data.recording import Recording
-from trust_jax.detection.compose import MethodState
+from trust_jax.detection.chain import ChainState
 from trust_jax.detection.health import problems
 from trust_jax.evaluation.predictions import Predictions
 from trust_jax.pipeline.prefetch import prefetch
@@ -83,7 +83,7 @@ def _replay_alike(
         inputs = by_lane(_batch(chunks, length))
         states, detections = _advance(adapters[0].step, mesh, fresh, states, *inputs)
         detections = jax.device_get(detections)
-        if isinstance(state := states[1], MethodState):
+        if isinstance(state := states[1], ChainState):
             for message in problems(state._replace(health=jax.device_get(state.health))).values():
                 _warn_once(message)
         for lane, chunk in enumerate(chunks):

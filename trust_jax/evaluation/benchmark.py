@@ -9,7 +9,6 @@ from jaxtyping import Float
 
 from trust_jax.data.dataset import LabelledRecording, footage_of
 from trust_jax.data.recording import Recording
-from trust_jax.detection.compose import MethodState
 from trust_jax.detection.settings import settings_of
 from trust_jax.errors import InputError
 from trust_jax.evaluation import hosts
@@ -137,6 +136,4 @@ def _program(adapter: Adapter, spec: DetectorSpec) -> Hashable:
 
 
 def _shown_from(adapter: Adapter, spec: DetectorSpec) -> float:
-    state = adapter.init(spec)
-    is_built_in = isinstance(state, MethodState)
-    return settings_of(state)["confident_score"] if is_built_in else spec.score_scale.confident
+    return settings_of(adapter.init(spec)).get("confident_score", spec.score_scale.confident)

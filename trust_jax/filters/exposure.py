@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
+from trust_jax.chunks import map_chunks
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import einsum
-from trust_jax.filters.chunks import map_chunks
 from trust_jax.settings import Settings, checked_settings, number
 from trust_jax.types import NOMINAL_INTERVAL, Image
 

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from trust_jax.detection import boxes
-from trust_jax.filters.assignment import UNMATCHED, take
-from trust_jax.filters.grouping import group_greedily
+from trust_jax.filters.assignment import UNMATCHED, group_greedily, take
 from trust_jax.models.network import Predictions
 
 _SAME_ACROSS_PROMPTS = 0.7  # An IoU, as in the methods' own NMS.

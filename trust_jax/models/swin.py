@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from trust_jax.chunks import map_chunks
 from trust_jax.filters.arrays import stack
-from trust_jax.filters.chunks import map_chunks
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.config import Config
 from trust_jax.models.convolution import Conv

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from trust_jax.filters.chunks import map_chunks
+from trust_jax.chunks import map_chunks
 from trust_jax.models.layers import FeatureMap, take_rows
 
 _TILE, _PATCH = 4, 6

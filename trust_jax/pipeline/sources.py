@@ -12,7 +12,6 @@ import jax
 from trust_jax.data.recording import load_recording
 from trust_jax.data.streams import Input, Stream
 from trust_jax.data.video import open_video
-from trust_jax.detection.smoothing import unstack
 from trust_jax.errors import InputError
 from trust_jax.pipeline.inputs import frame_names, note_missing_times
 from trust_jax.pipeline.interruption import between_frames
@@ -108,7 +107,7 @@ class RecordingSource:
         """Yields from frame `start` on, scanning the next chunk while the consumer writes."""
         times = iter(self._recording.times[start:])
         for reached, frames, chunk in prefetch(replay(adapter, self._recording, state, start)):
-            for index, detections in enumerate(unstack(_lighter(chunk))):
+            for index, detections in enumerate(iter(_lighter(chunk))):
                 after = reached if index == len(chunk.valid) - 1 else None
                 yield Step(next(times), frames.scores[index], detections, state=after)  # type: ignore[arg-type]
 
@@ -118,4 +117,4 @@ Source = PictureSource | RecordingSource
 
 def _lighter(detections: Detections) -> Detections:
     """No file holds `class_probs`, and for a large vocabulary they are nearly all of the answer."""
-    return detections._replace(class_probs=None)  # type: ignore[arg-type]
+    return detections._replace(class_probs=None)

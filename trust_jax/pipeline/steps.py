@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from trust_jax.detection.smoothing import Window
+from trust_jax.detection.offline.window import Window
 from trust_jax.types import Detections, Image
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from trust_jax.filters.chunks import map_chunks
+from trust_jax.chunks import map_chunks
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.grounding_dino.config import ATTENTION_PROJECTIONS, GroundingDinoConfig
 from trust_jax.models.grounding_dino.deformable import DeformableAttention, Pyramid
