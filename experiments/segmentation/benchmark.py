@@ -1,4 +1,4 @@
-"""Times a step, from picture to mask, beside the same computation on transformers and torch.
+"""Times a step, from image to mask, beside the same computation on transformers and torch.
 
     python -m experiments.segmentation.benchmark --shape=b5 --method=tent --method=ttap
 
@@ -17,7 +17,7 @@ from absl import app, flags
 from experiments import timing
 
 SIZES = {"b0": ((256, 192), (480, 360)), "b5": ((960, 540), (1920, 1080))}
-"""The width and height that the network sees, and the picture's: CamVid's and ACDC's."""
+"""The width and height that the network sees, and the image's: CamVid's and ACDC's."""
 PEERS = ("source", "tent", "ttap")
 """The methods that `reference` implements."""
 _FIRST_PROMPTS = "first_prompts.safetensors"  # For the peer to start from.

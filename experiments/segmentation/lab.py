@@ -17,8 +17,7 @@ from trust_jax.evaluation.mask_protocols import run_continual
 from trust_jax.evaluation.report import write_json
 from trust_jax.models.segmenter import Segmenter, load_segmenter
 from trust_jax.pipeline.segment_inputs import label_scheme
-from trust_jax.segmentation.methods import METHODS, make_segmentation_adapter
-from trust_jax.segmentation.settings import MethodSettings
+from trust_jax.segmentation.methods import METHODS, make_segmentation_adapter, method_settings
 from trust_jax.segmentation.state import State
 
 Report = dict[str, Any]
@@ -71,7 +70,7 @@ class Lab:
         **protocol: Any,
     ) -> list[Report]:
         """Returns `run_continual`'s reports. `protocol` is as for `run_stream`."""
-        recipe = MethodSettings(**(METHODS[method] | dict(settings))).in_effect()
+        recipe = method_settings(METHODS[method], settings).in_effect()
         what = repr((VERSION, self._fingerprint, recipe, list(streams), rounds, protocol))
         path = self.cache / f"{method}-{hashlib.sha256(what.encode()).hexdigest()[:20]}.json"
         if not path.exists():
@@ -82,7 +81,7 @@ class Lab:
 
     def tuned(self, method: str, **protocol: Any) -> dict[str, float]:
         """Returns the best of `RATE_TRIALS` on the tuning stream, as settings."""
-        preset = MethodSettings(**METHODS[method])
+        preset = method_settings(METHODS[method], {})
         if not preset.learns:
             return {}
         stream = self.suite.tuning.shortened(self.frames)

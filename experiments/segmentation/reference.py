@@ -54,7 +54,7 @@ def write_random_segformer(
 
 
 class Inference:
-    """Call it on a picture to get the mask. Subclasses learn as they do."""
+    """Call it on an image to get the mask. Subclasses learn as they do."""
 
     def __init__(self, folder: Path) -> None:
         self.model = transformers.SegformerForSemanticSegmentation.from_pretrained(folder)

@@ -21,7 +21,7 @@ _REPORTED_DAY_FRAMES = 120  # Of day_test. The scenes after them are kept for ch
 
 
 class Frame(NamedTuple):
-    """A labelled picture, and any synthetic drift with its seed."""
+    """A labelled image, and any synthetic drift with its seed."""
 
     sample: Sample
     drift: str | None = None
@@ -62,7 +62,7 @@ class Suite(NamedTuple):
         weather: One for each of `WEATHER`: ACDC, or CamVid's daytime under synthetic drift.
         others: Foggy and Rainy Cityscapes, or CamVid's real dusk.
         clear: Cityscapes, or CamVid's daytime.
-        tuning: For choosing settings. It shares no picture with `weather` or `others`.
+        tuning: For choosing settings. It shares no image with `weather` or `others`.
     """
 
     weather: dict[str, Stream]

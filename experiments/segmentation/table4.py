@@ -1,4 +1,4 @@
-"""Table 4: does the order of the pictures matter? Single (true labels) is an oracle."""
+"""Table 4: does the order of the images matter? Single (true labels) is an oracle."""
 
 import numpy as np
 

@@ -21,8 +21,7 @@ from trust_jax.data.masks import Mask, Sample, list_samples
 from trust_jax.data.storage import check_writable
 from trust_jax.errors import InputError
 from trust_jax.evaluation.mask_protocols import batches
-from trust_jax.models.segformer.parameters import FreshWeights
-from trust_jax.models.segmenter import Segmenter, SegmenterFiles, save_segmenter
+from trust_jax.models.segmenter import FreshWeights, Segmenter, SegmenterFiles, save_segmenter
 from trust_jax.pipeline.prefetch import prefetch
 from trust_jax.pipeline.progress import progress
 from trust_jax.pipeline.segment_inputs import label_scheme

@@ -16,10 +16,13 @@ from tests.segmentation.helpers import model, picture, quick_compilation  # noqa
 from trust_jax import InputError, load_segmenter, make_segmentation_adapter
 from trust_jax.data.images import read_image
 from trust_jax.models.checkpoint import Checkpoint
-from trust_jax.models.segformer.operations import attend
-from trust_jax.models.segformer.parameters import checkpoint_tensors
-from trust_jax.models.segformer.resampling import best_classes, resize_pixels
-from trust_jax.models.segmenter import DEFAULT_MODEL, PROMPTS_FILE, save_segmenter
+from trust_jax.models.segformer.operations import attend, best_classes, resize_pixels
+from trust_jax.models.segmenter import (
+    DEFAULT_MODEL,
+    PROMPTS_FILE,
+    checkpoint_tensors,
+    save_segmenter,
+)
 from trust_jax.segmentation.state import adapted_segmenter
 from trust_jax.segmentation.steps import detailed_step
 

@@ -1,5 +1,4 @@
 # ruff: noqa: F811 (a test's argument names the fixture that is imported)
-import dataclasses
 import functools
 import gc
 
@@ -12,13 +11,12 @@ import torch
 
 from experiments.segmentation import reference
 from tests.segmentation.helpers import labels, model, picture, quick_compilation  # noqa: F401
-from trust_jax import InputError, load_segmenter, make_segmentation_adapter
+from trust_jax import InputError, load_segmenter, load_state, make_segmentation_adapter, save_state
 from trust_jax.models.segmenter import save_segmenter
-from trust_jax.segmentation import steps
-from trust_jax.segmentation.methods import METHODS
+from trust_jax.segmentation import links, steps
+from trust_jax.segmentation.methods import METHODS, chain
 from trust_jax.segmentation.state import adapted_segmenter
-from trust_jax.segmentation.steps import detailed_step, oracle_step
-from trust_jax.segmentation.update import update
+from trust_jax.segmentation.steps import detailed_step, oracle_step, update
 
 
 def start(model, method, **settings):
@@ -197,18 +195,62 @@ def test_trained_subsets(model, trained, inside, outside):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_every_presets_settings_are_read_and_can_be_given_back(model, method):
-    settings = start(model, method).settings
-    assert METHODS[method].keys() <= settings.in_effect().keys()
-    again = start(model, "source", **settings.in_effect()).settings
-    assert dataclasses.asdict(again) == dataclasses.asdict(settings)
+def test_a_preset_equals_its_chain_and_its_settings_given_back(model, method):
+    state = start(model, method)
+    assert state.links == METHODS[method]
+    again = start(model, "source", **state.settings.in_effect())
+    for other in again, chain(*METHODS[method]).init(load_segmenter(model)):
+        assert (other.settings, other.links) == (state.settings, state.links)
+
+
+def test_deleted_settings_at_their_old_defaults_are_accepted(model):
+    state = start(model, "ttap", min_confidence=0.0, prompt_rate_factor=1.0)
+    assert state.settings == start(model, "ttap").settings
+
+
+def test_switching_a_link_off_leaves_it_out_with_those_that_need_it(model):
+    state = start(model, "cotta", views="one", restoration=False)
+    assert state.links == (links.learn, links.teacher)
+
+
+def test_a_link_from_outside_edits_the_loss_and_keeps_state(model, tmp_path):
+    def every_other_image(batch):
+        count = batch.state.learned.extra
+        state = batch.state.with_learned(extra=count + 1)
+        return batch._replace(state=state, weights=batch.weights * (count % 2))
+
+    own = links.Link("own", every_other_image, lambda state: state.with_learned(extra=jnp.int32(0)))
+    initial = chain(links.normalisation, own, links.learn("batch_norm")).init(load_segmenter(model))
+    state, first = run(initial, 1)
+    assert first.loss == 0
+    assert not changed(state.learned.student.weights, state.source.weights)
+    save_state(tmp_path / "state.npz", state)
+    state, second = run(load_state(tmp_path / "state.npz", initial), 1)
+    assert second.loss == pytest.approx(run(start(model, "tent"), 1)[1].loss)
+    assert changed(state.learned.student.weights, state.source.weights)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ((links.teacher, links.learn), r"\['learn', 'teacher'\] in that order"),
+        ((links.views, links.views("six")), r"need the links \['views'\]"),
+        ((links.prompt,), r"need the links \['prompt', 'learn'\]"),
+        ((links.teacher,), "teacher would have no effect"),
+        ((links.gate,), "gate would have no effect"),
+        ((links.learn(rate=1),), "Unknown segmentation setting"),
+    ],
+)
+def test_a_chain_that_cannot_work_is_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        chain(*given)
 
 
 @pytest.mark.parametrize(
     ("method", "settings", "message"),
     [
         ("tnet", {}, "Nearest: 'tent'"),
-        ("tent", {"rate": 1}, "Unknown setting"),
+        ("tent", {"rate": 1}, "Unknown segmentation setting"),
         ("tent", {"learning_rate": -1}, "from 0 to 1"),
         ("tent", {"views": "3"}, "Unknown views"),
         ("source", {"learning_rate": 0.1}, "no effect"),

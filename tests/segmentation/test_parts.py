@@ -6,13 +6,20 @@ import torch
 from torch.nn import functional
 
 from tests.segmentation.helpers import quick_compilation  # noqa: F401
-from trust_jax.models.segformer.model import Moments
-from trust_jax.segmentation.memory import Bank
-from trust_jax.segmentation.normalisation import Statistics, normalise
-from trust_jax.segmentation.objectives import OBJECTIVES, region_weights
-from trust_jax.segmentation.prompts.dvpt import PatchPrompt
-from trust_jax.segmentation.settings import MethodSettings
-from trust_jax.segmentation.state import Trained, optimiser
+from trust_jax.models.segformer.network import Moments
+from trust_jax.segmentation import links
+from trust_jax.segmentation.forward import Outputs, normalise
+from trust_jax.segmentation.prompts import PatchPrompt
+from trust_jax.segmentation.state import (
+    Learned,
+    MemoryBank,
+    MethodSettings,
+    State,
+    Statistics,
+    Trained,
+    optimiser,
+)
+from trust_jax.segmentation.steps import OBJECTIVES
 
 RNG = np.random.default_rng(0)
 FIRST, SECOND = RNG.normal(2, 3, (2, 2, 4, 5, 64)).astype(np.float32)
@@ -20,8 +27,14 @@ SOURCE = Moments(*RNG.uniform(0.5, 2, (2, 64)).astype(np.float32))
 
 
 def second_batch(rule, features=SECOND):
-    _, seen = normalise(rule, FIRST, Statistics.initial(SOURCE), SOURCE, 0.25, 0.1)
-    return normalise(rule, features, seen, SOURCE, 0.25, 0.1)[0]
+    settings = MethodSettings(normalisation=rule, source_weight=0.25, momentum=0.1)
+    _, seen = normalise(settings, FIRST, Statistics(SOURCE, SOURCE, False), SOURCE)
+    return normalise(settings, features, seen, SOURCE)[0]
+
+
+def with_only(kind, **fields):
+    """A named tuple with the few fields that one link reads."""
+    return kind(**dict.fromkeys(kind._fields) | fields)
 
 
 def moments(features):
@@ -68,7 +81,14 @@ def test_resampling_gives_a_rare_class_as_much_weight_as_a_common_one():
     is_rare = np.zeros((16, 16), bool)
     is_rare[:4, :4] = True
     logits = np.stack([~is_rare, is_rare])[None].astype(np.float32)
-    draw = jax.jit(jax.vmap(lambda key: region_weights(logits, 4, key)[0]))
+    state = with_only(State, settings=MethodSettings(regions=4))
+    batch = with_only(links.Batch, state=state, target=logits, weights=1)
+
+    @jax.jit
+    @jax.vmap
+    def draw(key):
+        return links.regions.update(batch._replace(keys={"regions": key})).weights[0]
+
     weights = np.array(draw(jax.random.split(jax.random.key(0), 300))).mean(0)
     assert weights[is_rare].sum() == pytest.approx(weights[~is_rare].sum(), rel=0.1)
 
@@ -76,11 +96,19 @@ def test_resampling_gives_a_rare_class_as_much_weight_as_a_common_one():
 def test_the_bank_votes_with_the_classes_of_similar_pixels():
     features = np.eye(2, dtype=np.float32)[None, None]
     logits = 20 * np.moveaxis(features, -1, 1)
-    vote = jax.jit(Bank.vote)
-    bank, first = vote(Bank.empty(128, 2, 2), features, logits, jax.random.key(0))
-    _, second = vote(bank, features, -logits, jax.random.key(1))
-    assert not np.any(first)
-    np.testing.assert_allclose(second, logits / 20, atol=1e-4)
+    empty = MemoryBank(jnp.zeros((128, 2)), jnp.zeros((128, 2)))
+    state = with_only(State, learned=with_only(Learned, bank=empty))
+
+    @jax.jit
+    def vote(state, logits):
+        plain, keys = Outputs(logits, features, None), {"memory": jax.random.key(0)}
+        batch = with_only(links.Batch, state=state, plain=plain, keys=keys, target=0 * logits)
+        batch = links.memory.update(batch)
+        return batch.state, jnp.exp(batch.target) - 0.5
+
+    state, first = vote(state, logits)
+    np.testing.assert_allclose(first, 0, atol=1e-6)
+    np.testing.assert_allclose(vote(state, -logits)[1], logits / 20, atol=1e-4)
 
 
 def test_the_optimiser_is_torchs_adamw_on_small_and_large_tensors():

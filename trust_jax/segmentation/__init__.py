@@ -1,1 +1,1 @@
-"""Test-time adaptation for semantic segmentation. `methods` composes the other modules."""
+"""Test-time adaptation for semantic segmentation. Start at `methods`, which chains `links`."""

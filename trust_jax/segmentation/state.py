@@ -1,27 +1,112 @@
-"""What a method carries from picture to picture."""
+"""A method's settings, what it carries from image to image, and the model that results."""
 
 import dataclasses
 import logging
-import re
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, UInt32
+from jaxtyping import Array, Bool, Float, UInt32
 
 from trust_jax.errors import InputError, unknown_name
-from trust_jax.filters import exposure
-from trust_jax.models.segformer.parameters import FreshWeights, Layout, Parameters
-from trust_jax.models.segmenter import Segmenter
-from trust_jax.segmentation.memory import Bank
-from trust_jax.segmentation.normalisation import AVERAGING_RULES, Statistics, mix
+from trust_jax.filters.exposure import ExposureState
+from trust_jax.models.segformer.network import Moments
+from trust_jax.models.segmenter import FreshWeights, Layout, Parameters, Segmenter
 from trust_jax.segmentation.prompts import PROMPTS
-from trust_jax.segmentation.settings import TRAINED, MethodSettings
+from trust_jax.settings import Settings, choice, number, size
 
 logger = logging.getLogger(__name__)
 
-_LARGE = 2**19
+_LARGE = 2**19  # Values in a tensor.
+BLENDING_RULES = ("batch", "augmented", "moving")
+"""These mix the source's moments with the stream's, by `source_weight`."""
+AVERAGING_RULES = (*BLENDING_RULES, "global")
+"""These keep a moving average, which replaces the source's moments in a saved model."""
+
+TRAINED = {
+    "nothing": r"(?!)",
+    "batch_norm": r"batch_norm",
+    "norms": r"_norm",
+    "attention": r"\.attention\.",
+    "stage2_attention": r"block\.1\.attention\.",
+    "all_but_batch_norm": r"^(?!.*batch_norm)",
+    "all": r"",
+}
+"""A pattern for the names of each subset of the network's parameters."""
+
+VIEWS: dict[str, tuple[float, ...]] = {
+    "one": (1,),
+    "four": (1, 1.5),
+    "six": (1, 0.5, 2),
+    "fourteen": (1, 0.5, 0.75, 1.25, 1.5, 1.75, 2),
+}
+"""Multiples of the network's size. With more than one, each is also mirrored."""
+
+
+class MethodSettings(Settings):
+    """The settings of all built-in links. Choices and sizes are static; numbers are leaves."""
+
+    exposure: str = choice("off", "on")
+    dark_level: Any = number(0.46)
+    normalisation: str = choice("source", *AVERAGING_RULES, "local", "layer", "group")
+    source_weight: Any = number(0.0)
+    momentum: Any = number(0.1)
+
+    trained: str = choice(*TRAINED)
+    prompt: str = choice(*PROMPTS)
+    objective: str = choice("entropy", "hard", "soft")
+    learning_rate: Any = number(1e-3)
+    weight_decay: Any = number(0.0)
+    l2_penalty: Any = number(0.0)
+    temperature: Any = number(1.0, within=(0.01, 100))
+    regions: int = size(0, within=(0, 32))
+    memory: int = size(0, within=(0, 4096))
+    restoration: str = choice("off", "on")
+    restore_probability: Any = number(0.01)
+
+    teacher: str = choice("off", "on")
+    teacher_decay: Any = number(0.999)
+    views: str = choice(*VIEWS)
+    averaged: str = choice("probabilities", "logits")
+    gate: str = choice("off", "on")
+    gate_confidence: Any = number(0.69)
+    seed: Any = number(0, within=(0, 2**24))
+
+    @property
+    def learns(self) -> bool:
+        return self.trained != "nothing" or self.prompt != "none"
+
+    def in_effect(self) -> dict[str, Any]:
+        """Returns the settings that the method reads, as plain values."""
+        learning = "objective learning_rate weight_decay l2_penalty regions memory restoration"
+        is_read = {
+            **dict.fromkeys([*learning.split(), "teacher"], self.learns),
+            **dict.fromkeys(["averaged", "gate"], self.views != "one"),
+            "dark_level": self.exposure == "on",
+            "source_weight": self.normalisation in BLENDING_RULES,
+            "momentum": self.normalisation in AVERAGING_RULES,
+            "temperature": self.objective == "soft",
+            "restore_probability": self.restoration == "on",
+            "teacher_decay": self.teacher == "on",
+            "gate_confidence": self.gate == "on",
+        }
+        return {name: value for name, value in self.plain().items() if is_read.get(name, True)}
+
+
+class Statistics(NamedTuple):
+    """The moments of the features that reach the head's BatchNorm."""
+
+    batch: Moments  # The latest batch's.
+    average: Moments  # Their moving average, which starts from the source's.
+    started: Bool[Array, ""]  # Whether there has been a batch.
+
+
+class MemoryBank(NamedTuple):
+    """Unit features and their class probabilities, newest first. Empty rows are zero."""
+
+    features: Float[Array, "size channels"]
+    probs: Float[Array, "size classes"]
 
 
 class Trained(NamedTuple):
@@ -35,71 +120,59 @@ class Trained(NamedTuple):
 
 
 class Learned(NamedTuple):
-    """All that a step changes. Parts that a method lacks are None."""
+    """All that a step changes. What a missing link would keep is None, and `extra` is for yours."""
 
     student: Trained
     teacher: Trained | None
     optimiser: optax.OptState
     statistics: Statistics
-    bank: Bank | None
-    exposure: exposure.ExposureState | None
+    bank: MemoryBank | None
+    exposure: ExposureState | None
     key: UInt32[Array, " 2"]
+    extra: Any = None
 
 
 class State(NamedTuple):
-    """A method's state. `source` is the model before adaptation, with the first prompts."""
+    """A method's state. `source` is the model before adaptation, with its initial prompts."""
 
     settings: MethodSettings
+    links: tuple[Any, ...]  # Static, so that one compiled step serves all methods with these links.
     source: Segmenter
     prompt_layout: Layout
     learned: Learned
 
+    def with_learned(self, **changes: Any) -> "State":
+        return self._replace(learned=self.learned._replace(**changes))
 
-def initial_state(settings: MethodSettings, segmenter: Segmenter) -> State:
-    """Returns the state before the first picture."""
+
+def initial_state(settings: MethodSettings, links: tuple[Any, ...], segmenter: Segmenter) -> State:
+    """Returns the state before the first image."""
     settings = jax.tree.map(jnp.float32, settings)
     source, prompt_layout = _with_prompts(segmenter, settings)
-    weights = {
-        name: value
-        for name, value in source.weights.items()
-        if re.search(TRAINED[settings.trained], name) and ".running_" not in name
-    }
-    student = Trained(weights, {} if settings.prompt == "none" else source.prompts)
-    sizes = source.spec.config.decoder_hidden_size, len(source.spec.class_names)
-    learned = Learned(
-        student=student,
-        teacher=student if settings.teacher == "on" else None,
-        optimiser=jax.jit(optimiser(settings).init)(student) if settings.learns else None,
-        statistics=Statistics.initial(source.network.head.moments),
-        bank=Bank.empty(settings.memory, *sizes) if settings.memory else None,
-        exposure=exposure.init(dark_level=settings.dark_level)
-        if settings.exposure == "on"
-        else None,
-        key=jax.random.PRNGKey(int(settings.seed)),
-    )
-    return State(settings, source, prompt_layout, learned)
+    moments, key = source.network.head.moments, jax.random.PRNGKey(int(settings.seed))
+    statistics = Statistics(moments, moments, started=jnp.array(False))
+    learned = Learned(Trained({}, {}), None, None, statistics, None, None, key)
+    state = State(settings, links, source, prompt_layout, learned)
+    for link in links:
+        state = link.init(state)
+    return state
 
 
 def optimiser(settings: MethodSettings) -> optax.GradientTransformation:
     """AdamW, or Adam with an L2 penalty. It is built inside the step, so that rates are leaves."""
-
-    def adam(rate: Any) -> optax.GradientTransformation:
-        steps = optax.chain(
-            optax.add_decayed_weights(settings.l2_penalty),
-            optax.adamw(rate, weight_decay=settings.weight_decay),
-        )
-        # Joined in one vector, small tensors compile once. Large ones would be slow to copy.
-        return optax.partition(
-            {"small": optax.flatten(steps), "large": steps},
-            lambda values: {n: "large" if v.size > _LARGE else "small" for n, v in values.items()},
-        )
-
-    prompt_rate = settings.learning_rate * settings.prompt_rate_factor
+    adam = optax.chain(
+        optax.add_decayed_weights(settings.l2_penalty),
+        optax.adamw(settings.learning_rate, weight_decay=settings.weight_decay),
+    )
+    # Joined in one vector, small tensors compile once. Large ones would be slow to copy.
+    adam = optax.partition(
+        {"small": optax.flatten(adam), "large": adam},
+        lambda values: {n: "large" if v.size > _LARGE else "small" for n, v in values.items()},
+    )
+    regulariser = PROMPTS[settings.prompt].regulariser()
     parts = (
-        optax.identity() if settings.trained == "nothing" else adam(settings.learning_rate),
-        optax.identity()
-        if settings.prompt == "none"
-        else optax.chain(PROMPTS[settings.prompt].regulariser(), adam(prompt_rate)),
+        optax.identity() if settings.trained == "nothing" else adam,
+        optax.identity() if settings.prompt == "none" else optax.chain(regulariser, adam),
     )
 
     def init(values: Trained) -> Any:
@@ -125,7 +198,7 @@ def adapted_segmenter(state: State) -> Segmenter:
     if settings.normalisation not in AVERAGING_RULES:
         return segmenter
     source = segmenter.network.head.moments
-    mean, variance = mix(source, learned.statistics.average, settings.source_weight)
+    mean, variance = source.mix(learned.statistics.average, settings.source_weight)
     moments = {"head.batch_norm.running_mean": mean, "head.batch_norm.running_var": variance}
     return segmenter._replace(weights=segmenter.weights | moments)
 
