@@ -12,7 +12,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Float, Int, UInt8
 from PIL.Image import Resampling
 
-from trust_jax.filters.chunks import map_chunks
+from trust_jax.chunks import map_chunks
 from trust_jax.models.layers import FeatureMap, take_rows
 
 Logits = Float[Array, "*batch classes rows columns"]
