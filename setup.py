@@ -24,7 +24,7 @@ TEST = [
 
 setup(
     name="trust-jax",
-    version="0.2.0",
+    version="0.3.0",
     description="Test-time adaptation for vision models on drifting video, in JAX",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

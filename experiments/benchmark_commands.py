@@ -23,10 +23,11 @@ from tabulate import tabulate
 from experiments.long_runs import RECORDING, VIDEO, repeat_recording
 from experiments.timing import describe_machine, median_timing
 from trust_jax import load_recording, make_adapter, read_video, run, smooth
-from trust_jax.evaluation import export, runs
+from trust_jax.evaluation import export
+from trust_jax.jobs.detect import detect
+from trust_jax.jobs.evaluate import evaluate
 from trust_jax.models.segmenter import DEFAULT_MODEL
-from trust_jax.pipeline.detect import detect
-from trust_jax.pipeline.options import Options
+from trust_jax.options import EvaluateOptions
 
 LABELS = flags.DEFINE_string("labels", None, "The recording's labels.", required=True)
 COPIES = flags.DEFINE_integer("copies", 10, "How many times the long input repeats the recording.")
@@ -91,14 +92,13 @@ def replays(recording: Path, labels: Path, out: Path) -> Iterator[Job]:
     yield Job("run", call=lambda: run(adapter, load_recording(recording)))
     yield Job("run, smooth", call=lambda: smooth(run(adapter, load_recording(recording))[1]))
     for offline in ["--offline"], []:
-        options = Options(offline=bool(offline), overwrite=True)
         arguments = ["detect", recording, f"--out={out}", "--overwrite", *offline]
-        call = functools.partial(detect, [recording], out, options)
+        call = functools.partial(
+            detect, recording, None, out, offline=bool(offline), overwrite=True
+        )
         yield Job(" ".join(["detect", *offline]), arguments, call)
-    for evaluator in "pycocotools", "hotcoco":
-        arguments = ["evaluate", out, f"--labels={labels}", f"--evaluator={evaluator}"]
-        call = functools.partial(runs.evaluate, out, labels, runs.Options(evaluator=evaluator))
-        yield Job(f"evaluate, {evaluator}", arguments, call)
+    call = functools.partial(evaluate, out, EvaluateOptions(labels=labels))
+    yield Job("evaluate", ["evaluate", out, f"--labels={labels}"], call)
     for name in export.FORMATS:
         arguments = ["export", out, f"--format={name}", f"--out={out / name}", "--overwrite"]
         call = functools.partial(

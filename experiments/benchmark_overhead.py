@@ -7,7 +7,6 @@ Each video is timed as it is, and in 1080p under fog, where the exposure stage w
 CPU time summed over threads, so nothing hides behind the network on an idle core.
 """
 
-import dataclasses
 import itertools
 import tempfile
 from pathlib import Path
@@ -22,12 +21,9 @@ from tabulate import tabulate
 from experiments.timing import describe_machine, timed
 from trust_jax import FrameOutputs, read_video
 from trust_jax.data.drift import drifting
+from trust_jax.data.video.write import VideoWriter
+from trust_jax.jobs.detect import detect
 from trust_jax.models.detector import Detector, load_detector
-from trust_jax.pipeline.annotated_video import AnnotatedVideo
-from trust_jax.pipeline.detect import detect
-from trust_jax.pipeline.options import Options
-from trust_jax.pipeline.results import BOX
-from trust_jax.pipeline.streaming import DetectorChoice
 
 SIZE = flags.DEFINE_integer("size", None, "The short side that DETR sees. Default: its own.")
 NETWORK_FRAMES = flags.DEFINE_integer("network_frames", 6, "Frames that the network runs on.")
@@ -36,21 +32,12 @@ FRAMES = flags.DEFINE_integer("frames", 100, "Frames that the rest runs on.")
 _MODEL = "facebook/detr-resnet-50"
 
 
-@dataclasses.dataclass(frozen=True)
-class Loaded(DetectorChoice):
-    """Keeps loading and compiling out of the time."""
-
-    detector: Any = None
-
-    def load(self) -> Detector:
-        return self.detector
-
-
 class Echo:
     """Resizes as the detector does, and then repeats its answers, forwards and back."""
 
     def __init__(self, detector: Detector, answers: list[FrameOutputs]) -> None:
         self.spec, self.prepare = detector.spec, detector.prepare
+        self.origin = detector.origin
         self._answers = itertools.cycle(answers + answers[-2:0:-1])
 
     def infer(self, frame: Any) -> FrameOutputs:
@@ -59,10 +46,10 @@ class Echo:
 
 def in_fog(video: Path, out: Path) -> Path:
     frames = list(itertools.islice(read_video(video), FRAMES.value))
-    writer = AnnotatedVideo(out, (), 1 / frames[1][0])
+    writer = VideoWriter(out, 1 / frames[1][0])
     for time, image in drifting(frames, "fog", len(frames)):
         large = PIL.Image.fromarray(image).resize((1920, 1080))
-        writer.write(time, np.asarray(large), np.empty(0, BOX))
+        writer.write(time, np.asarray(large))
     writer.close()
     return out
 
@@ -75,8 +62,7 @@ def measure(detector: Detector, video: Path, out: Path) -> list[Any]:
     network = timing.cpu_seconds / len(frames)
 
     def run(count: int) -> int:
-        echo = Loaded(_MODEL, detector=Echo(detector, answers))
-        return detect([video], out, Options(echo, max_frames=count, overwrite=True))[out]
+        return detect(video, Echo(detector, answers), out, max_frames=count, overwrite=True)[out]
 
     run(2)  # Compiles everything.
     count, timing = timed(lambda: run(FRAMES.value))

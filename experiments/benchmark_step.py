@@ -17,11 +17,11 @@ from experiments import study
 from experiments.mimic import mimic_grounding_dino
 from experiments.plus import peers
 from experiments.timing import describe_machine, timed
-from trust_jax.data.recording import Recording
+from trust_jax.data.recording.read import Recording
+from trust_jax.detection import replay
 from trust_jax.detection.methods import make_adapter
 from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.report import markdown
-from trust_jax.pipeline import replay
 
 FLAGS = flags.FLAGS
 
@@ -31,7 +31,7 @@ _SAME, _FEWER = "ByteTrack, same boxes", "ByteTrack, strong boxes"
 def measure() -> study.Output:
     data = study.load_data()
     times = {"900 queries, 256 features, 20 objects": _milliseconds(crowd(FLAGS.frames))}
-    times |= {video.name: _milliseconds(video.load().head(FLAGS.frames)) for video in data.videos}
+    times |= {video.name: _milliseconds(video.load()[: FLAGS.frames]) for video in data.videos}
     table = markdown(
         ["Milliseconds a frame", *FLAGS.methods, _SAME, _FEWER, f"{FLAGS.methods[-1]} / same"],
         [[name, *row.values(), row[FLAGS.methods[-1]] / row[_SAME]] for name, row in times.items()],

@@ -12,7 +12,7 @@ from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.settings import settings_of
 from trust_jax.evaluation.conditions import conditions
 from trust_jax.evaluation.report import gains, markdown, summarise
-from trust_jax.pipeline.progress import progress
+from trust_jax.iterators import progress
 
 FLAGS = flags.FLAGS
 

@@ -15,12 +15,12 @@ from matplotlib.figure import Figure
 from experiments import study
 from experiments.timing import describe_machine, timed
 from trust_jax.data.dataset import LabelledRecording
-from trust_jax.data.recording import ROW_FIELDS, Recording
+from trust_jax.data.recording.read import ROW_FIELDS, Recording
+from trust_jax.detection import replay
 from trust_jax.detection.methods import DEFAULT_METHOD, METHODS, make_adapter
 from trust_jax.detection.settings import settings_of
 from trust_jax.evaluation.report import markdown, summarise
-from trust_jax.evaluation.tuning import search_ranges
-from trust_jax.pipeline import replay
+from trust_jax.jobs.tune import search_ranges
 
 FLAGS = flags.FLAGS
 
@@ -95,7 +95,7 @@ def _method_cost(name: str, data: study.Data) -> dict[str, Any]:
 
 def _replay_cost(name: str, recording: Recording) -> tuple[int, float]:
     run = functools.partial(replay.run, make_adapter(name))
-    run(recording.head(1))  # Compiles, if this recording's shapes are new.
+    run(recording[:1])  # Compiles, if this recording's shapes are new.
     return len(recording), timed(lambda: run(recording))[1].seconds
 
 

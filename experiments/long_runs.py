@@ -17,11 +17,12 @@ from absl import app, flags
 from tabulate import tabulate
 
 from experiments.mimic import mimic_grounding_dino
-from trust_jax.data.recording import Origin, Recording, load_recording
-from trust_jax.data.recording_writer import write_recording
+from trust_jax.data.recording.read import Recording, load_recording
+from trust_jax.data.recording.write import write_recording
 from trust_jax.detection.methods import DEFAULT_METHOD
-from trust_jax.pipeline.results import CHECKPOINT, read_run
-from trust_jax.types import FrameOutputs
+from trust_jax.runs.folder import CHECKPOINT
+from trust_jax.runs.manifest import DetectManifest
+from trust_jax.types import Origin
 
 RECORDING = flags.DEFINE_string("recording", None, "A DETR recording.", required=True)
 VIDEO = flags.DEFINE_string("video", None, "An MP4 file.", required=True)
@@ -32,9 +33,7 @@ _DETR = "--model=facebook/detr-resnet-50", "--classes=car,person", "--size=96", 
 
 
 def repeat_recording(recording: Recording, count: int, path: Path) -> Path:
-    frames = list(
-        map(FrameOutputs._make, zip(*next(recording.chunks(len(recording))), strict=True))
-    )
+    frames = list(recording)
     stream = ((index / recording.fps, frames[index % len(frames)]) for index in range(count))
     write_recording(path, stream, recording.spec, Origin())
     return path
@@ -64,7 +63,9 @@ def measure(name: str, out: Path, *arguments: object) -> tuple:
     report = subprocess.check_output([sys.executable, "-c", _REPORT_USAGE, *command], text=True)
     seconds = time.perf_counter() - start
     kibibytes, cpu_seconds = map(float, report.split()[-2:])
-    frames = sum(read_run(state.parent)["frames"] for state in (out / name).rglob(CHECKPOINT))
+    frames = sum(
+        DetectManifest.read(state.parent).frames for state in (out / name).rglob(CHECKPOINT)
+    )
     states = (np.load(state) for state in (out / name).rglob(CHECKPOINT))
     numbers = (array for state in states for array in state.values() if array.dtype.kind == "f")
     finite = all(np.isfinite(array).all() for array in numbers)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import expit, logit
 
-from trust_jax.data.recording import Recording
+from trust_jax.data.recording.read import Recording
 
 RESCALINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     # Each keeps the order, and puts DETR's confident boxes between 0.3 and 0.7.

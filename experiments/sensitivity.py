@@ -15,7 +15,7 @@ from trust_jax.detection.settings import settings_of
 from trust_jax.evaluation.benchmark import METRICS
 from trust_jax.evaluation.bootstrap import paired_interval
 from trust_jax.evaluation.report import markdown
-from trust_jax.evaluation.tuning import is_logarithmic, search_ranges
+from trust_jax.jobs.tune import is_logarithmic, search_ranges
 
 FLAGS = flags.FLAGS
 

@@ -11,16 +11,18 @@ from absl import app, flags
 from matplotlib.figure import Figure
 
 import trust_jax
-from trust_jax.cli import label_flags, shared_flags
+from trust_jax import hosts
+from trust_jax.cli import flags as option_flags
 from trust_jax.data import shift
 from trust_jax.data.clips import clip_videos
 from trust_jax.data.dataset import LabelledRecording, labelled_recordings
 from trust_jax.data.labels.table import Labels
-from trust_jax.data.storage import check_writable
+from trust_jax.data.storage import check_writable, path_inside, write_json
 from trust_jax.errors import InputError
 from trust_jax.evaluation.benchmark import Benchmark
-from trust_jax.evaluation.report import write_json
-from trust_jax.pipeline.record import record_many
+from trust_jax.jobs.record import Job, record_all
+from trust_jax.jobs.sources import load_detector
+from trust_jax.options import ClassMapOptions, DetectorOptions, HostOptions, RecordOptions
 
 VERSION = 1
 PAPER_MODEL = "IDEA-Research/grounding-dino-base"
@@ -45,7 +47,9 @@ class Data(NamedTuple):
 
     def benchmark(self) -> Benchmark:
         return Benchmark(
-            self.videos, label_flags.class_map(), lanes_per_device=FLAGS.lanes_per_device
+            self.videos,
+            option_flags.parsed(ClassMapOptions).class_map,
+            lanes_per_device=FLAGS.lanes_per_device,
         )
 
 
@@ -69,18 +73,17 @@ def run(name: str, study: Callable[[], Output]) -> None:
     )
     flags.DEFINE_bool("record", True, "Run the detector on SHIFT sequences that lack a recording.")
     flags.DEFINE_integer("lanes_per_device", None, "Videos replayed at once on each device.", 1)
-    label_flags.define_class_map_flag()
-    shared_flags.define_detector_flags()
+    for kind in ClassMapOptions, DetectorOptions, HostOptions:
+        option_flags.define(kind)
     FLAGS.set_default("model", PAPER_MODEL)
     FLAGS["model"].help = "The detector for SHIFT: a Hugging Face id or a folder."
-    FLAGS.set_default("classes", list(shift.CLASS_NAMES))
-    shared_flags.define_host_flags()
+    FLAGS.set_default("classes", ",".join(shift.CLASS_NAMES))
 
     def main(argv: list[str]) -> None:
         if argv[1:]:
             raise app.UsageError(f"Unexpected argument {argv[1]!r}. Name the data with --data.")
         try:
-            shared_flags.join_hosts()
+            hosts.join(option_flags.parsed(HostOptions))
             check_writable(Path(FLAGS.out))
             _write(name, study())
         except (InputError, flags.Error) as error:
@@ -121,10 +124,15 @@ def _shift_videos(
     }
     if not sequences:
         return []
-    choice = shared_flags.detector_choice()
-    streams = {name: sequence.open for name, sequence in sequences.items()}
-    paths = record_many(choice.load(), streams, recordings, choice.origin())
-    return [LabelledRecording(name, name, s.labels, paths[name]) for name, s in sequences.items()]
+    options = RecordOptions(**vars(option_flags.parsed(DetectorOptions)))
+    jobs = {
+        name: Job(s.open, path_inside(recordings, f"{name}.npz")) for name, s in sequences.items()
+    }
+    record_all(list(jobs.values()), load_detector(options), options)
+    return [
+        LabelledRecording(name, name, sequences[name].labels, job.path)
+        for name, job in jobs.items()
+    ]
 
 
 def _write(name: str, output: Output) -> None:

@@ -17,7 +17,7 @@ from tabulate import tabulate
 from experiments import timing
 from trust_jax import load_detector, read_video
 from trust_jax.data.labels.files import read_labels
-from trust_jax.evaluation.precision import Scorer
+from trust_jax.evaluation.average_precision import Scorer
 from trust_jax.evaluation.predictions import Alignment, Predictions
 from trust_jax.models.detector import Detector
 from trust_jax.types import Image

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple, Self
@@ -15,6 +16,9 @@ from trust_jax.errors import InputError
 
 Image = UInt8[np.ndarray, "height width 3"]
 """An upright RGB image."""
+
+Location = str | os.PathLike[str]
+"""A path, or the name of a stream or a model."""
 
 NOMINAL_INTERVAL = 0.1
 """Seconds between frames until timestamps say otherwise: the paper's 10 frames a second."""
@@ -81,6 +85,28 @@ class DetectorSpec:
     @property
     def num_classes(self) -> int:
         return len(self.class_names)
+
+
+class Origin(NamedTuple):
+    """How a detector was run.
+
+    Attributes:
+        detector: The model's id or folder; empty when unknown.
+        size: The short side asked for; 0 for the model's own.
+        dtype: The network's number type.
+        edits: What was done to the frames, such as "drift=fog max_frames=50"; empty for nothing.
+        exposure: Whether the exposure stage ran.
+        tile_size: The side of the tiles that the detector also saw; 0 for none.
+        revision: The commit or the digest of the model's checkpoint; empty when unknown.
+    """
+
+    detector: str = ""
+    size: int = 0
+    dtype: str = "float32"
+    edits: str = ""
+    exposure: bool = False
+    tile_size: int = 0
+    revision: str = ""
 
 
 class FrameOutputs(NamedTuple):

@@ -13,7 +13,7 @@ from experiments import study
 from experiments.plus import altered, trials
 from experiments.plus.trials import NMS_CHOICES, Scores, Trial
 from trust_jax.data.dataset import LabelledRecording, labelled_recordings
-from trust_jax.data.recording import load_recording
+from trust_jax.data.recording.read import load_recording
 from trust_jax.detection.methods import make_adapter
 from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.report import markdown

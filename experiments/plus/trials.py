@@ -11,16 +11,16 @@ from matplotlib.figure import Figure
 from experiments import study
 from trust_jax.data.dataset import LabelledRecording
 from trust_jax.data.labels.table import Labels
-from trust_jax.data.recording import Recording
+from trust_jax.data.recording.read import Recording
+from trust_jax.detection import replay
 from trust_jax.detection.methods import make_adapter
 from trust_jax.detection.offline.window import smooth
 from trust_jax.errors import InputError
+from trust_jax.evaluation.average_precision import Precision, Scorer
 from trust_jax.evaluation.bootstrap import Interval, paired_interval
-from trust_jax.evaluation.precision import Precision, Scorer
 from trust_jax.evaluation.predictions import Alignment, Predictions
 from trust_jax.evaluation.report import markdown
 from trust_jax.evaluation.tracking import count_tracks, pooled_tracking
-from trust_jax.pipeline import replay
 from trust_jax.types import Adapter, Detections
 
 Ranges = Mapping[str, tuple[float, float]]

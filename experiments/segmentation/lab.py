@@ -12,11 +12,9 @@ import numpy as np
 from absl import logging
 
 from experiments.segmentation.streams import Stream, Suite, open_suite
-from trust_jax.data.storage import read_json_object
+from trust_jax.data.storage import read_json_object, write_json
 from trust_jax.evaluation.mask_protocols import run_continual
-from trust_jax.evaluation.report import write_json
 from trust_jax.models.segmenter import Segmenter, load_segmenter
-from trust_jax.pipeline.segment_inputs import label_scheme
 from trust_jax.segmentation.methods import METHODS, make_segmentation_adapter, method_settings
 from trust_jax.segmentation.state import State
 
@@ -44,7 +42,7 @@ class Lab:
     @functools.cached_property
     def suite(self) -> Suite:
         """The streams at their full length."""
-        return open_suite(self.data, label_scheme(self.segmenter.spec))
+        return open_suite(self.data, self.segmenter.spec.label_scheme)
 
     @property
     def weather(self) -> dict[str, Stream]:

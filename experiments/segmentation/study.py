@@ -11,9 +11,11 @@ from matplotlib.figure import Figure
 
 from experiments.segmentation.lab import VERSION, Lab
 from experiments.segmentation.streams import Stream
-from trust_jax.cli.segment import define_size_flag, size
+from trust_jax.cli.flags import define, parsed
+from trust_jax.data.storage import write_json
 from trust_jax.errors import InputError
-from trust_jax.evaluation.report import markdown, write_json
+from trust_jax.evaluation.report import markdown
+from trust_jax.options import SegmenterSizeOptions
 
 FLAGS = flags.FLAGS
 
@@ -78,11 +80,17 @@ def run(name: str, study: Callable[[Lab], Result]) -> None:
     flags.DEFINE_string("data", "../shared/camvid", "CamVid, or the root of ACDC and Cityscapes.")
     flags.DEFINE_string("out", "out/segmentation", "For the results, and runs/ for finished runs.")
     flags.DEFINE_integer("frames", None, "Evenly spaced frames of each stream. Default: all.", 1)
-    define_size_flag()
+    define(SegmenterSizeOptions)
 
     def main() -> None:
         out = Path(FLAGS.out)
-        lab = Lab(FLAGS.model, Path(FLAGS.data), out / "runs", FLAGS.frames, size())
+        lab = Lab(
+            FLAGS.model,
+            Path(FLAGS.data),
+            out / "runs",
+            FLAGS.frames,
+            parsed(SegmenterSizeOptions).size,
+        )
         write(study(lab), out / name)
 
     run_program(main)

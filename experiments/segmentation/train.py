@@ -16,15 +16,14 @@ from PIL.Image import Resampling
 
 from experiments.segmentation.streams import Frame, Stream
 from experiments.segmentation.study import run_program
-from trust_jax.cli.segment import define_size_flag, size
+from trust_jax.cli.flags import define, parsed
 from trust_jax.data.masks import Mask, Sample, list_samples
 from trust_jax.data.storage import check_writable
 from trust_jax.errors import InputError
 from trust_jax.evaluation.mask_protocols import batches
+from trust_jax.iterators import prefetch, progress
 from trust_jax.models.segmenter import FreshWeights, Segmenter, SegmenterFiles, save_segmenter
-from trust_jax.pipeline.prefetch import prefetch
-from trust_jax.pipeline.progress import progress
-from trust_jax.pipeline.segment_inputs import label_scheme
+from trust_jax.options import SegmenterSizeOptions
 from trust_jax.segmentation.methods import make_segmentation_adapter
 from trust_jax.segmentation.state import adapted_segmenter
 from trust_jax.segmentation.steps import oracle_step
@@ -77,7 +76,7 @@ def warm_up(segmenter: Segmenter, samples: list[Sample]) -> Segmenter:
 
 
 def _stream(segmenter: Segmenter, samples: list[Sample]) -> Stream:
-    return Stream(tuple(map(Frame, samples)), label_scheme(segmenter.spec))
+    return Stream(tuple(map(Frame, samples)), segmenter.spec.label_scheme)
 
 
 def _augmented(
@@ -101,7 +100,7 @@ def _main() -> None:
     if out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty. Choose another --out.")
     samples = list_samples(Path(FLAGS.images), Path(FLAGS.labels))
-    files = SegmenterFiles(FLAGS.model, size())
+    files = SegmenterFiles(FLAGS.model, parsed(SegmenterSizeOptions).size)
     model = files.untrained() if FLAGS.from_scratch else files.load()
     schedule = {"epochs": FLAGS.epochs, "batch_size": FLAGS.batch_size, "rate": FLAGS.learning_rate}
     trained = warm_up(model, samples) if FLAGS.warm_up else train(model, samples, **schedule)
@@ -121,5 +120,5 @@ if __name__ == "__main__":
     flags.DEFINE_integer("batch_size", 8, "Images to a step.", 1)
     flags.DEFINE_float("learning_rate", 6e-4, "The first step's.", 0, 1)
     flags.mark_bool_flags_as_mutual_exclusive(["from_scratch", "warm_up"])
-    define_size_flag()
+    define(SegmenterSizeOptions)
     run_program(_main)

@@ -1,9 +1,8 @@
 import pytest
-from absl.testing import flagsaver
 
-from tests.pipeline.fakes import SquareDetector, squares, write_video
+from tests.fakes import SquareDetector, squares, write_video
 from trust_jax.cli.main import main
-from trust_jax.pipeline.streaming import DetectorChoice
+from trust_jax.models import detector as detectors
 
 
 @pytest.fixture
@@ -15,8 +14,7 @@ def cli(capsys, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     def cli(*arguments):
-        with flagsaver.flagsaver():
-            status = main([str(argument) for argument in arguments])
+        status = main([str(argument) for argument in arguments])
         return status, capsys.readouterr().err
 
     return cli
@@ -28,11 +26,12 @@ def detector(monkeypatch):
     detector = SquareDetector()
     detector.loads = 0
 
-    def load(choice):
-        detector.loads, detector.choice = detector.loads + 1, choice
+    def load(model, classes, size, tile_size, **others):
+        detector.loads, detector.classes = detector.loads + 1, classes
+        detector.origin = detector.origin._replace(size=size or 0, tile_size=tile_size or 0)
         return detector
 
-    monkeypatch.setattr(DetectorChoice, "load", load)
+    monkeypatch.setattr(detectors, "load_detector", load)
     return detector
 
 

@@ -8,7 +8,8 @@ import PIL.ExifTags
 import PIL.Image
 import pytest
 
-from tests.pipeline.fakes import (
+import trust_jax
+from tests.fakes import (
     SPEC,
     assert_same_results,
     contents,
@@ -19,9 +20,9 @@ from tests.pipeline.fakes import (
     write_video,
 )
 from trust_jax import InputError, read_video
+from trust_jax.data.video.write import colour_of
 from trust_jax.evaluation.predictions import Predictions
-from trust_jax.pipeline import results
-from trust_jax.pipeline.drawing import colour_of
+from trust_jax.runs import results
 
 OUT = Path("out")
 
@@ -290,6 +291,28 @@ def test_each_class_may_have_its_own_threshold(detect):
     assert (run["threshold"], run["class_thresholds"]) == (1, {names[2]: 0.2})
 
 
+def test_python_runs_a_loaded_detector_and_a_user_s_own_adapter(detect, detector, video):
+    """The adapter halves the scores of `vanilla`, and counts frames in a state of its own."""
+    vanilla = trust_jax.make_adapter("vanilla")
+
+    def step(state, frame):
+        inner, found = vanilla.step(state["inner"], frame)
+        return {"inner": inner, "count": state["count"] + 1}, found._replace(
+            scores=found.scores / 2
+        )
+
+    mine = trust_jax.Adapter(lambda spec: {"inner": vanilla.init(spec), "count": 0}, step)
+    assert trust_jax.detect(video, detector, OUT, method=mine, max_frames=5) == {OUT: 5}
+    assert trust_jax.detect(video, detector, OUT, method=mine, resume=True) == {OUT: 12}
+    detect("--method=vanilla", out="whole")
+    halved, whole = (Predictions.from_folder(folder).score for folder in (OUT, "whole"))
+    np.testing.assert_array_equal(halved, whole / 2)
+    with pytest.raises(InputError, match="no trace"):
+        trust_jax.detect(video, detector, "other", method=mine, offline=True)
+    with pytest.raises(InputError, match="threshold"):
+        trust_jax.detect(video, detector, "other", threshold=50)
+
+
 def test_the_summary_counts_tracks_and_compares_scores(detect):
     detect("--noexposure")
     summary = json.loads((OUT / "summary.json").read_text())
@@ -309,7 +332,7 @@ def test_a_large_vocabulary_goes_through_record_detect_resume_and_export(cli, de
     )
     flags = "--classes_file=classes.txt", "--noexposure", "--tile_size=64"
     assert cli("record", "vidéo 1.mp4", "--out=r.npz", "--model=squares", *flags)[0] == 0
-    assert (detector.choice.classes, detector.choice.tile_size) == (names, 64)
+    assert (detector.classes, detector.origin.tile_size) == (names, 64)
 
     flags = "--method=vanilla", "--class_thresholds=thing 1201:0.1"
     detect(*flags, "--max_frames=5", inputs=["r.npz"])

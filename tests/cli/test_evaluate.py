@@ -30,7 +30,7 @@ def test_tune_then_detect_then_evaluate(tmp_path):
     ("arguments", "message"),
     [
         (["evaluate", "out"], "--labels"),
-        (["evaluate", "--labels=a.json"], "one DIR"),
+        (["evaluate", "--labels=a.json"], "an INPUT"),
         (["evaluate", "out", "--labels=a.json", "--class_map=person"], "person:pedestrian"),
         (["tune", "a.npz", "--labels=a.json"], "--out"),
     ],

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.pipeline.fakes import contents, piped, read_lines, served, squares, write_video
+from tests.fakes import contents, piped, read_lines, served, squares, write_video
 from trust_jax import load_recording, read_video
-from trust_jax.pipeline.interruption import between_frames
+from trust_jax.jobs.signals import between_frames
 
 OUT = Path("out")
 CAMERA = "lavfi:color=red:size=160x120:rate=100"

@@ -4,8 +4,9 @@ import sys
 import numpy as np
 import pytest
 
-from tests.pipeline.fakes import recording_arrays
-from trust_jax.cli.main import COMMANDS
+from tests.fakes import recording_arrays
+from trust_jax.cli.commands import COMMANDS
+from trust_jax.detection.methods import METHODS
 
 
 def imports_of(*arguments):
@@ -35,6 +36,12 @@ def test_help_and_flag_errors_do_not_wait_for_jax(command):
 def test_what_needs_no_jax_does_not_wait_for_it(arguments, message):
     process, modules = imports_of(*arguments)
     assert message in process.stderr and "jax" not in modules
+
+
+def test_help_gives_an_example_and_says_what_each_method_is():
+    text = imports_of("detect", "--help")[0].stdout
+    assert "trust-jax detect drive.mp4" in text and "--detect_every" in text
+    assert all(method.description in text for method in METHODS.values())
 
 
 def test_a_replay_imports_no_network_and_fills_the_compilation_cache(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tests.pipeline.fakes import (
+from tests.fakes import (
     SPEC,
     contents,
     raising,
@@ -19,10 +19,9 @@ from tests.pipeline.fakes import (
     start_cli,
     write_video,
 )
-from trust_jax import InputError, load_recording, read_video
+from trust_jax import load_recording, read_video
 from trust_jax.data.drift import DRIFTS, PROFILES
-from trust_jax.data.recording import Origin
-from trust_jax.pipeline.record import record_many
+from trust_jax.types import Origin
 
 
 @pytest.fixture
@@ -123,7 +122,7 @@ def test_a_recording_of_another_video_or_model_is_not_taken_for_finished(record,
         np.savez("out/cam.npz", **arrays)
     assert "another video" in record("day2/cam.mp4", "--out=out", status=1)
     record(Path("day1/cam.mp4").rename("cam.mp4"), "--out=out")
-    detector.revision = "second"
+    detector.origin = detector.origin._replace(revision="second")
     assert is_old or "other weights" in record("cam.mp4", "--out=out", status=1)
 
 
@@ -182,10 +181,17 @@ def test_shift_is_recorded_straight_from_its_archive(record, video):
     record("shift", "--out=out")
     assert lengths("out") == {"028b-3dfe.npz": 12}
 
+    with tarfile.open(folder / "img.tar", "w") as archive:
+        archive.add(video, "../up.mp4")
+    frames = [frame | {"videoName": "../up"} for frame in frames]
+    (folder / "det_2d.json").write_text(json.dumps({"frames": frames}))
+    record("shift", "--out=out", status=1)
+    assert not Path("up.npz").exists()
+
 
 def test_the_flags_know_every_drift(record, video):
-    assert f"<{'|'.join(DRIFTS)}>" in record(video, "--out=out", "--drift=fgo", status=2)
-    assert f"<{'|'.join(PROFILES)}>" in record(video, "--out=out", "--drift_profile=up", status=2)
+    assert ", ".join(DRIFTS) in record(video, "--out=out", "--drift=fgo", status=2)
+    assert ", ".join(PROFILES) in record(video, "--out=out", "--drift_profile=up", status=2)
 
 
 def test_drift_deepens_over_the_video(record, video):
@@ -210,12 +216,6 @@ def test_bad_input_is_one_line_before_the_model_loads(
 ):
     (line,) = record(*arguments, status=1).splitlines()
     assert message in line and not detector.loads
-
-
-@pytest.mark.parametrize("name", ["../up", "{folder}/absolute"])
-def test_a_video_name_cannot_lead_out_of_the_folder(detector, tmp_path, name):
-    with pytest.raises(InputError, match="file name"):
-        record_many(detector, {name.format(folder=tmp_path): list}, tmp_path / "out", Origin())
 
 
 def test_two_hosts_of_two_devices_record_what_one_device_does(record, data_set):

@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tests.pipeline.fakes import (
+from tests.fakes import (
     SPEC,
     assert_same_results,
     contents,
@@ -21,10 +21,10 @@ from tests.pipeline.fakes import (
     write_video,
 )
 from trust_jax import load_recording, load_state, make_adapter, read_video
+from trust_jax.detection import replay
 from trust_jax.detection.offline import window as smoothing
 from trust_jax.evaluation.predictions import Predictions
-from trust_jax.pipeline import replay
-from trust_jax.pipeline.results_writer import ResultsWriter
+from trust_jax.runs.outputs import Records
 
 OUT = Path("out")
 RELEASED = Path(__file__).parent / "version_0_1_0"
@@ -62,15 +62,15 @@ def test_resuming_after_kill_9_equals_an_uninterrupted_run(detect, detector, vid
 def test_a_replay_resumes_after_a_full_disk(detect, monkeypatch):
     np.savez("r.npz", **recording_arrays(150))
     detect(inputs=["r.npz"], out="whole")
-    write = ResultsWriter.write
+    write = Records.write
 
-    def write_until_full(self, step, **frame):
-        if self.num_frames == 140:
+    def write_until_full(self, frame):
+        if frame.number == 140:
             raise OSError(28, "No space left on device")
-        return write(self, step, **frame)
+        return write(self, frame)
 
     with monkeypatch.context() as patch:
-        patch.setattr(ResultsWriter, "write", write_until_full)
+        patch.setattr(Records, "write", write_until_full)
         assert "No space left" in detect(inputs=["r.npz"], status=1)
     assert Predictions.from_folder(OUT).num_frames == 2 * replay.chunk_length(SPEC)
     detect("--resume", inputs=["r.npz"])
@@ -103,7 +103,7 @@ def test_a_trial_can_be_extended_but_not_with_other_input_or_settings(detect):
 
 def test_changed_weights_are_refused(detect, detector):
     detect("--max_frames=2")
-    detector.revision = "second"
+    detector.origin = detector.origin._replace(revision="second")
     assert "other weights" in detect("--resume", status=1)
 
 

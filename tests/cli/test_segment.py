@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 
 from experiments.segmentation.reference import Inference
-from tests.pipeline.fakes import write_video
+from tests.fakes import write_video
 from tests.segmentation.helpers import (  # noqa: F401
     CLASSES,
     labels,
@@ -20,8 +20,8 @@ from tests.segmentation.helpers import (  # noqa: F401
     write_folders,
 )
 from trust_jax import read_video
+from trust_jax.jobs.segment import MaskWriter
 from trust_jax.models.segmenter import SegmenterFiles
-from trust_jax.pipeline.segment import MaskWriter
 
 
 @pytest.fixture

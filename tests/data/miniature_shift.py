@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import PIL.Image
 
-from tests.pipeline.fakes import squares, write_video
+from tests.fakes import squares, write_video
 from trust_jax.data.shift import CLASS_NAMES
 
 SEQUENCES = {

@@ -1,7 +1,7 @@
 import pytest
 
 from trust_jax import InputError
-from trust_jax.data.class_names import check_separate, read_class_names
+from trust_jax.data.class_names import check_names, read_class_names
 
 NAMES = ("car", "Fußgänger", "bow (weapon)", "7 up: can")
 
@@ -60,6 +60,6 @@ def test_other_files_are_refused_with_the_cause(tmp_path, content, message):
 
 def test_a_full_stop_inside_a_name_does_not_make_it_a_prompt():
     for name in "St. Bernard", "a cat.", "U.S. flag", "No. 5 bus":
-        check_separate([name])
+        check_names([name])
     with pytest.raises(InputError, match="several classes"):
-        check_separate(["car . dog ."])
+        check_names(["car . dog ."])

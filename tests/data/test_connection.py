@@ -10,9 +10,9 @@ import PIL.Image
 import pytest
 
 from tests.data.servers import http, rtsp, serving
-from tests.pipeline.fakes import squares, write_video
+from tests.fakes import squares, write_video
 from trust_jax import read_video
-from trust_jax.data import connection, streams
+from trust_jax.data.video import connection, streams
 from trust_jax.errors import CutShort
 
 NOISE = np.random.default_rng(0).integers(0, 256, (30, 32, 32, 3), np.uint8)

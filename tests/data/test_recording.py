@@ -5,9 +5,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from tests.pipeline.fakes import recording_arrays
+from tests.fakes import recording_arrays
 from trust_jax import MODERATE, SATURATING, InputError, Recording, load_recording
-from trust_jax.data import recording as recording_module
+from trust_jax.data.recording import read as recording_module
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def save(tmp_path):
 
 
 def joined(recording, length=2, start=0):
-    chunks = list(recording.chunks(length, start))
+    chunks = list(recording[start:].chunks(length))
     return type(chunks[0])(*map(np.concatenate, zip(*chunks, strict=True)))
 
 
@@ -40,7 +40,12 @@ def test_chunks_give_the_arrays_however_they_were_stored(
     np.testing.assert_allclose(frames.time, [0.1, 0.2, 0.3, 0.4])
     np.testing.assert_array_equal(frames.class_embeddings, [np.eye(3, 4)] * 4)
     assert frames.observed.all() and frames.image_size.tolist() == [[160, 120]] * 4
-    assert len(joined(recording.head(3)).boxes) == 3
+    for part in slice(3), slice(1, None, 2), slice(None, None, 3), slice(2, -1):
+        assert [frame.time for frame in recording[part]] == pytest.approx(recording.times[part])
+        np.testing.assert_allclose(joined(recording[part]).boxes, boxes[part], rtol=1e-6)
+    np.testing.assert_allclose(recording[1:][-2].boxes, boxes[3], rtol=1e-6)
+    with pytest.raises(IndexError):
+        recording[5]
 
 
 def test_integers_byte_names_and_no_features_are_accepted(save):

@@ -10,10 +10,10 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tests.pipeline.fakes import piped, served, squares, write_video
+from tests.fakes import piped, served, squares, write_video
 from trust_jax import InputError, read_video
-from trust_jax.data import streams
-from trust_jax.data.streams import Stream, keeping_up, parse_input
+from trust_jax.data.video import streams
+from trust_jax.data.video.streams import Stream, keeping_up, parse_input
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tests.pipeline.fakes import piped, squares, write_video
+from tests.fakes import piped, squares, write_video
 from trust_jax import InputError, read_video
-from trust_jax.data.decoding import timed
-from trust_jax.data.video import open_video
+from trust_jax.data.video.decoding import timed
+from trust_jax.data.video.read import open_video
 from trust_jax.errors import CutShort
 
 IMAGES = squares(8)

@@ -5,7 +5,7 @@ from experiments.mimic import RESCALINGS, mimic_grounding_dino
 from trust_jax import MODERATE, load_recording, make_adapter, run, smooth
 from trust_jax.data.labels.files import read_labels
 from trust_jax.detection.boxes import iou
-from trust_jax.evaluation.precision import Scorer
+from trust_jax.evaluation.average_precision import Scorer
 from trust_jax.evaluation.predictions import Alignment, Predictions
 
 

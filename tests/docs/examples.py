@@ -3,18 +3,14 @@
 python tests/docs/examples.py PAGE.md
 """
 
-import importlib
 import re
 import shlex
 import shutil
 import sys
 from pathlib import Path
 
-from absl import flags
-from absl.testing import flagsaver
-
 import trust_jax
-from trust_jax.cli.main import main
+from trust_jax.cli.main import main, parse
 
 _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 # An example that would reach a camera or another machine is parsed, and not run.
@@ -37,15 +33,13 @@ def commands(code, program):
 
 def run_command(arguments):
     print("trust-jax", *arguments, flush=True)
-    with flagsaver.flagsaver():
-        if _ELSEWHERE.search(" ".join(arguments)):
-            importlib.import_module(f"trust_jax.cli.{arguments[0]}").define_flags()
-            flags.FLAGS(arguments)
-            return
-        if "--resume" not in arguments:
-            _make_way(arguments)
-        if status := main(arguments):
-            sys.exit(status)
+    if _ELSEWHERE.search(" ".join(arguments)):
+        parse(arguments)
+        return
+    if "--resume" not in arguments:
+        _make_way(arguments)
+    if status := main(arguments):
+        sys.exit(status)
 
 
 def _make_way(arguments):

@@ -8,7 +8,7 @@ import numpy as np
 
 from experiments.random_checkpoints import write_random_checkpoint
 from experiments.segmentation.reference import write_random_segformer
-from tests.pipeline.fakes import squares, write_video
+from tests.fakes import squares, write_video
 from tests.segmentation.helpers import picture, save
 from trust_jax.models import detector, segmenter
 

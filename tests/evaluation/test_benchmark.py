@@ -22,9 +22,9 @@ from tests.evaluation.scenes import (
 )
 from trust_jax import Adapter, Detections, Recording, make_adapter, run
 from trust_jax.data.clips import clip_videos
+from trust_jax.evaluation.average_precision import Scorer
 from trust_jax.evaluation.batched import replay_many
 from trust_jax.evaluation.benchmark import Benchmark
-from trust_jax.evaluation.precision import Scorer
 from trust_jax.evaluation.predictions import Alignment, Predictions
 from trust_jax.evaluation.report import summarise
 

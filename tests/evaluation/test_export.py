@@ -10,21 +10,21 @@ from scalabel.label.transforms import box2d_to_bbox
 from trackers import load_mot_file
 
 from tests.evaluation.scenes import coco_document, motchallenge, scene_labels, write_clips
-from tests.pipeline.fakes import read_lines
+from tests.fakes import read_lines
 from trust_jax import InputError, load_recording
-from trust_jax.evaluation import runs
 from trust_jax.evaluation.export import Options, export
 from trust_jax.evaluation.predictions import Predictions
-from trust_jax.pipeline import options
-from trust_jax.pipeline.detect import detect
+from trust_jax.jobs import evaluate as runs
+from trust_jax.jobs.detect import detect
+from trust_jax.options import EvaluateOptions
 
 
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     """Two runs, clip0.clear and clip1.clear, with their labels in ../clips."""
     data = write_clips(tmp_path_factory.mktemp("data"), (12, 9))
-    flags = options.Options(method="tracking", class_thresholds={"person": 0.85})
-    detect(sorted((data / "recordings").iterdir()), data / "out", flags)
+    flags = {"method": "tracking", "class_thresholds": {"person": 0.85}}
+    detect(sorted((data / "recordings").iterdir()), None, data / "out", **flags)
     return data / "out"
 
 
@@ -68,13 +68,13 @@ def test_pycocotools_scores_the_export_as_evaluate_does(out, tmp_path):
     next(c for c in document["categories"] if c["name"] == "person")["name"] = "pedestrian"
     labels, renames = saved(tmp_path / "labels.json", document), {"person": "pedestrian"}
 
-    export(out, tmp_path / "found.json", "coco", Options(renames, labels=labels))
+    export(out, tmp_path / "found.json", "coco", Options(class_map=renames, labels=labels))
     truth = COCO(labels)
     evaluation = COCOeval(truth, truth.loadRes(str(tmp_path / "found.json")), "bbox")
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
-    report = runs.evaluate(out, labels, runs.Options(renames))
+    report = runs.evaluate(out, EvaluateOptions(labels=labels, class_map=renames))
     assert 100 * evaluation.stats[:2] == pytest.approx([report["map"], report["map50"]], abs=0.01)
     assert 0 < report["map"] < 100
 
@@ -167,7 +167,9 @@ def test_in_a_folder_only_earlier_exports_are_replaced(out, tmp_path):
 
 def test_resized_labels_with_a_root_category_score_alike_in_pycocotools(out, tmp_path):
     run, document = out / "clip0.clear", coco_document(scene_labels(12))
-    expected = runs.evaluate(run, saved(tmp_path / "a.json", document), runs.Options())["map"]
+    expected = runs.evaluate(run, EvaluateOptions(labels=saved(tmp_path / "a.json", document)))[
+        "map"
+    ]
     document["categories"].insert(0, {"id": 9, "name": "car"})
     for image in document["images"]:
         image |= {"width": 200, "height": 480}
@@ -183,7 +185,7 @@ def test_resized_labels_with_a_root_category_score_alike_in_pycocotools(out, tmp
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
-    found = 100 * evaluation.stats[0], runs.evaluate(run, labels, runs.Options())["map"]
+    found = 100 * evaluation.stats[0], runs.evaluate(run, EvaluateOptions(labels=labels))["map"]
     assert found == pytest.approx((expected, expected), abs=0.01)
 
 

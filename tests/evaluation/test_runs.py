@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -10,12 +11,13 @@ from tests.evaluation.scenes import (
     stock_pycocotools,
     write_clips,
 )
-from tests.pipeline.fakes import read_lines
+from tests.fakes import read_lines
 from trust_jax.errors import InputError
 from trust_jax.evaluation.predictions import Predictions
-from trust_jax.evaluation.runs import Options, evaluate
-from trust_jax.pipeline import options, results
-from trust_jax.pipeline.detect import detect
+from trust_jax.jobs.detect import detect
+from trust_jax.jobs.evaluate import evaluate as evaluate_run
+from trust_jax.options import EvaluateOptions
+from trust_jax.runs.manifest import DetectManifest
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +27,12 @@ def data(tmp_path_factory):
 
 def run_detect(data, out, pattern="clip0.clear", method="vanilla", **flags):
     inputs = sorted((data / "recordings").glob(f"{pattern}.npz"))
-    detect(inputs, out, options.Options(method=method, **flags))
+    detect(inputs, None, out, method=method, **flags)
     return out
+
+
+def evaluate(folder, labels, **flags):
+    return evaluate_run(folder, EvaluateOptions(labels=labels, **flags))
 
 
 def write_labels(path, document):
@@ -38,7 +44,7 @@ def test_map_ignores_the_threshold_and_hota_follows_it(data, tmp_path):
     reports = []
     for threshold in (0.0, 0.9):
         out = run_detect(data, tmp_path / str(threshold), method="tracking", threshold=threshold)
-        evaluate(out, data / "clips/clip0/labels.json", Options())
+        evaluate(out, data / "clips/clip0/labels.json")
         reports.append(json.loads((out / "metrics.json").read_text()))
     low, high = reports
     expected = stock_pycocotools((scene_labels(12), Predictions.from_folder(out)))
@@ -49,7 +55,7 @@ def test_map_ignores_the_threshold_and_hota_follows_it(data, tmp_path):
 def test_hota_follows_each_class_s_own_threshold(data, tmp_path):
     def hota(name, **flags):
         out = run_detect(data, tmp_path / name, method="tracking", **flags)
-        report = evaluate(out, data / "clips/clip0/labels.json", Options())
+        report = evaluate(out, data / "clips/clip0/labels.json")
         return {name: figures["hota"] for name, figures in report["per_class"].items()}
 
     low, high = hota("low", threshold=0.0), hota("high", threshold=0.9)
@@ -59,7 +65,7 @@ def test_hota_follows_each_class_s_own_threshold(data, tmp_path):
 
 
 def test_only_the_frames_that_ran_count_and_no_tracks_score_0(data, tmp_path):
-    report = evaluate(run_detect(data, tmp_path, max_frames=5), data / "clips", Options())
+    report = evaluate(run_detect(data, tmp_path, max_frames=5), data / "clips")
     expected = stock_pycocotools((scene_labels(5), Predictions.from_folder(tmp_path)))
     assert (report["map50"], report["map"]) == pytest.approx(expected)
     assert (report["frames"], report["hota"], list(report["per_video"])) == (5, 0, ["clip0.clear"])
@@ -72,19 +78,19 @@ def test_gaps_are_reported(data, tmp_path, caplog):
         del annotation["track_id"]
     labels = write_labels(tmp_path / "labels.json", document)
     out = run_detect(data, tmp_path / "out")
-    evaluate(out, labels, Options())
+    evaluate(out, labels)
     report = json.loads((out / "metrics.json").read_text())
     assert (report["not_requested"], report["hota"]) == (["pedestrian"], None)
     assert "never requested" in caplog.text
     assert "No HOTA" in caplog.text
-    assert evaluate(out, labels, Options({"person": "pedestrian"}))["not_requested"] == []
+    assert evaluate(out, labels, class_map={"person": "pedestrian"})["not_requested"] == []
 
 
 def test_a_folder_of_runs_is_pooled_and_compared_with_a_baseline(data, tmp_path):
     ours = run_detect(data, tmp_path / "ours", "*", settings={"min_score": 0.8})
     theirs = run_detect(data, tmp_path / "theirs", "*")
-    report = evaluate(ours, data / "clips", Options(baseline=theirs))
-    baseline = evaluate(theirs, data / "clips", Options(evaluator="hotcoco"))
+    report = evaluate(ours, data / "clips", baseline=theirs)
+    baseline = evaluate(theirs, data / "clips")
     assert list(report["per_condition"]) == ["daytime clear", "daytime foggy"]
     gains = [v["map50"] - baseline["per_video"][n]["map50"] for n, v in report["per_video"].items()]
     per_clip = np.reshape(gains, (2, 2)).mean(axis=1)  # With two clips, these are the extremes.
@@ -94,7 +100,7 @@ def test_a_folder_of_runs_is_pooled_and_compared_with_a_baseline(data, tmp_path)
 def test_shown_figures_follow_the_threshold_and_untracked_baselines_give_no_gain(data, tmp_path):
     ours = run_detect(data, tmp_path / "ours", method="tracking", threshold=0.9)
     theirs = run_detect(data, tmp_path / "theirs", threshold=0.0)
-    report = evaluate(ours, data / "clips", Options(baseline=theirs))
+    report = evaluate(ours, data / "clips", baseline=theirs)
     boxes = sum(len(line["detections"]) for line in read_lines(ours))
     hits = report["counts"]["hits"]
     assert 0 < hits <= boxes < 48
@@ -111,19 +117,19 @@ def test_runs_that_cannot_be_paired_are_refused(data, tmp_path):
     other = run_detect(data, tmp_path / "other", "clip1.clear")
     for baseline, message in ((short, "different frames"), (other, "only one of them")):
         with pytest.raises(InputError, match=message):
-            evaluate(whole, data / "clips", Options(baseline=baseline))
+            evaluate(whole, data / "clips", baseline=baseline)
     with pytest.raises(InputError, match="second run"):
-        evaluate(tmp_path, data / "clips", Options())
+        evaluate(tmp_path, data / "clips")
     assert not list(tmp_path.rglob("metrics.json"))
 
 
 def test_the_video_can_be_named_and_pictures_are_paired_by_file_name(data, tmp_path):
     pictures, out = tmp_path / "pictures", run_detect(data, tmp_path / "out")
-    expected = evaluate(out, data / "clips", Options())["map"]
-    results.write_run(out, results.read_run(out) | {"input": str(pictures)})
+    expected = evaluate(out, data / "clips")["map"]
+    dataclasses.replace(DetectManifest.read(out), input=str(pictures)).write(out)
     with pytest.raises(InputError, match="--video"):
-        evaluate(out, data / "clips", Options())
-    assert evaluate(out, data / "clips", Options(video="clip0"))["map"] == expected
+        evaluate(out, data / "clips")
+    assert evaluate(out, data / "clips", video="clip0")["map"] == expected
 
     document = coco_document(scene_labels(12))
     for image in document["images"]:
@@ -131,6 +137,6 @@ def test_the_video_can_be_named_and_pictures_are_paired_by_file_name(data, tmp_p
         image["file_name"] = f"a/{image['frame_id']}.png"
     names = [f"{image['frame_id']}.png" for image in document["images"]]
     np.savez(tmp_path / "named.npz", **detector_arrays(12), file_name=names)
-    detect([tmp_path / "named.npz"], tmp_path / "named", options.Options(method="vanilla"))
+    detect([tmp_path / "named.npz"], None, tmp_path / "named", method="vanilla")
     labels = write_labels(tmp_path / "l.json", document)
-    assert evaluate(tmp_path / "named", labels, Options())["map"] == expected
+    assert evaluate(tmp_path / "named", labels)["map"] == expected

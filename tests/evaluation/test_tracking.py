@@ -114,9 +114,7 @@ def test_what_is_shown_is_counted():
 
 
 def test_evaluation_needs_no_opencv_and_no_network_code():
-    modules = (
-        "import sys, trust_jax.evaluation.runs, trust_jax.evaluation.tuning; print(*sys.modules)"
-    )
+    modules = "import sys, trust_jax.jobs.evaluate, trust_jax.jobs.tune; print(*sys.modules)"
     (loaded,) = finish(start_python("-c", modules))
     assert "trackeval" in loaded.split()
     assert not {"cv2", "flax", "torch", "transformers"} & set(loaded.split())

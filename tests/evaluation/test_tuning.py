@@ -4,15 +4,23 @@ import numpy as np
 import pytest
 
 from tests.evaluation.scenes import write_clips
-from trust_jax import make_adapter
+from trust_jax import chain, make_adapter
 from trust_jax.data.clips import clip_videos
+from trust_jax.detection.nms import NMS
 from trust_jax.errors import InputError
 from trust_jax.evaluation.benchmark import Benchmark
-from trust_jax.evaluation.tuning import Options, split, tune, tune_to_file
+from trust_jax.jobs.tune import search, split, tune
+from trust_jax.options import TuneOptions as Options
 
 # Every object is seen twice, so suppressing duplicates pays.
 NO_NMS = {"nms_iou": 1.0, "duplicate_weight": 0.0}
-OPTIONS = Options("vanilla", NO_NMS, search=["nms_iou"], trials=16, held_out=["clip2"])
+FLAGS = {
+    "method": "vanilla",
+    "settings": NO_NMS,
+    "search": ["nms_iou"],
+    "trials": 16,
+    "held_out": ["clip2"],
+}
 
 
 @pytest.fixture
@@ -21,7 +29,9 @@ def videos(tmp_path):
 
 
 def test_the_reported_gain_is_that_of_the_written_settings_on_unseen_clips(videos, tmp_path):
-    tuned = tune_to_file(videos, OPTIONS, tmp_path / "new/settings.json", overwrite=False)
+    tuned = tune(
+        tmp_path / "recordings", tmp_path / "clips", tmp_path / "new/settings.json", **FLAGS
+    )
     written = json.loads((tmp_path / "new/settings.json").read_text())
     assert written == {"version": 1, "method": "vanilla", "settings": tuned.settings}
     assert tuned.held_out.videos == ["clip2.clear", "clip2.fog"]
@@ -33,12 +43,12 @@ def test_the_reported_gain_is_that_of_the_written_settings_on_unseen_clips(video
 
 
 def test_held_out_videos_cannot_steer_the_search_but_can_reject_it(videos):
-    tuned = tune(videos, OPTIONS)
+    tuned = search(videos, Options(**FLAGS))
     for video in videos[-2:]:  # Now each weaker duplicate is the only one with the right class.
         arrays = dict(np.load(video.path))
         arrays["class_probs"][:, :4] = arrays["class_probs"][:, :4, ::-1]
         np.savez(video.path, **arrays)
-    again = tune(videos, OPTIONS)
+    again = search(videos, Options(**FLAGS))
     assert again.searched == tuned.searched
     assert again.held_out.gain.mean < 0
     assert again.settings == NO_NMS
@@ -53,18 +63,26 @@ def test_copies_of_a_clip_stay_together(videos, seed):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (Options(held_out=["clip0", "clip1", "clip2"]), "another to hold out"),
-        (Options(held_out=["clip9"]), "Unknown clip"),
-        (Options("vanilla", search=["nms"]), "'nms_iou'"),
-        (Options("vanila"), "Unknown method"),
+        ({"held_out": ["clip0", "clip1", "clip2"]}, "another to hold out"),
+        ({"held_out": ["clip9"]}, "Unknown clip"),
+        ({"method": "vanilla", "search": ["nms"]}, "'nms_iou'"),
+        ({"method": "vanila"}, "Unknown method"),
     ],
 )
 def test_bad_options_are_refused(videos, options, message):
     with pytest.raises(InputError, match=message):
-        tune(videos, options)
+        search(videos, Options(**options))
 
 
-def test_an_existing_file_is_kept(videos):
-    with pytest.raises(InputError, match="--overwrite"):
-        tune_to_file(videos, OPTIONS, videos[0].path, overwrite=False)
-    assert len(videos[0].load()) == 12
+def test_an_existing_file_is_kept(videos, tmp_path):
+    (mine := tmp_path / "mine.json").write_text("{}")
+    for out, message in (mine, "--overwrite"), (videos[0].path, "one of the inputs"):
+        with pytest.raises(InputError, match=message):
+            tune(tmp_path / "recordings", tmp_path / "clips", out, **FLAGS)
+    assert len(videos[0].load()) == 12 and mine.read_text() == "{}"
+
+
+def test_a_user_s_own_chain_is_tuned_like_the_built_in_method(videos, tmp_path):
+    own = FLAGS | {"method": chain(NMS)}
+    tuned = tune(tmp_path / "recordings", tmp_path / "clips", **own)
+    assert tuned == search(videos, Options(**FLAGS)) and tuned.settings != NO_NMS

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.pipeline.fakes import read_lines
+from tests.fakes import read_lines
 from trust_jax import read_video
 
 

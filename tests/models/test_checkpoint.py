@@ -141,7 +141,7 @@ def test_a_folder_s_revision_follows_its_contents_and_not_its_place(checkpoint, 
     folder = edited("small-detr")
     shutil.copy(checkpoint("small-detr") / "config.json", folder)
     (folder / "notes.txt").write_text("Not part of the model.")
-    revisions = [load_detector(folder).revision]
+    revisions = [load_detector(folder).origin.revision]
     assert revisions == [Checkpoint(checkpoint("small-detr")).revision]
 
     rewrite_tensors(folder, lambda t: t | {BIAS: t[BIAS] + 1})

@@ -135,7 +135,7 @@ def test_only_a_model_that_is_not_cached_needs_the_hub(server, checkpoint, fault
     server.break_down(fault)
 
     detector = load_detector("our/detr")
-    assert detector.revision == OLD
+    assert detector.origin.revision == OLD
     assert_same_parameters(detector, load_detector(checkpoint("small-detr")))
     assert load_segmenter("our/segformer", revision=OLD).spec.shape == (64, 64)
     message = refusal("our/other")
@@ -147,9 +147,9 @@ def test_a_new_commit_is_followed_and_an_old_one_can_be_asked_for(server, retrai
     load_detector("our/detr")
     server.models["our/detr"][NEW] = retrained
     assert_same_parameters(load_detector("our/detr"), load_detector(retrained))
-    assert load_detector("our/detr", revision=OLD).revision == OLD
+    assert load_detector("our/detr", revision=OLD).origin.revision == OLD
     server.break_down("refused")
-    assert load_detector("our/detr").revision == NEW
+    assert load_detector("our/detr").origin.revision == NEW
 
 
 @pytest.mark.parametrize("fault", ["silent", 403])
@@ -157,9 +157,9 @@ def test_a_failed_update_leaves_the_cached_commit_in_use(server, retrained, faul
     load_detector("our/detr")
     server.models["our/detr"][NEW] = retrained
     server.break_down(fault, "model.safetensors")
-    assert load_detector("our/detr").revision == OLD
+    assert load_detector("our/detr").origin.revision == OLD
     server.break_down("refused")
-    assert load_detector("our/detr").revision == OLD
+    assert load_detector("our/detr").origin.revision == OLD
 
 
 def test_a_failed_update_is_reported(server, retrained, caplog):
@@ -175,7 +175,7 @@ def test_an_interrupted_download_is_not_offered_and_is_finished_later(server):
     message = refusal("our/detr")
     assert "HTTP 403" in message and "are cached" not in message
     server.fault = None
-    assert load_detector("our/detr").revision == OLD
+    assert load_detector("our/detr").origin.revision == OLD
 
 
 def test_a_slow_download_is_awaited_while_it_grows(tmp_path, monkeypatch):

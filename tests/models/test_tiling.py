@@ -11,7 +11,7 @@ from trust_jax.models.detector import Detector, load_detector
 from trust_jax.models.network import Predictions
 from trust_jax.models.preprocessing import FitSides, Preprocessor
 from trust_jax.models.tiling import cut_tiles
-from trust_jax.types import SATURATING, DetectorSpec
+from trust_jax.types import SATURATING, DetectorSpec, Origin
 
 SHADES = 12
 
@@ -47,7 +47,9 @@ def find(patches, shape, tile_size):
     for shade, (x0, y0, x1, y1) in enumerate(patches, start=1):
         image[y0:y1, x0:x1] = shade
     network = ShadeFinder()
-    outputs = Detector(network, preprocessor(FitSides(40, 80)), "float32", tile_size)(image)
+    outputs = Detector(network, preprocessor(FitSides(40, 80)), Origin(tile_size=tile_size or 0))(
+        image
+    )
     assert network.traces <= 2, "once for the picture, and once for all the tiles"
     rows = [row for row in np.argsort(outputs.features[:, 0]) if outputs.scores[row] > 0]
     return [np.asarray(field)[rows] for field in (outputs.features, outputs.boxes, outputs.scores)]

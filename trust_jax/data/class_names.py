@@ -1,13 +1,16 @@
-"""Lists of class names: reading them from a file, and quoting them in a message."""
+"""Lists of class names: reading them from a file, comparing them and quoting them."""
 
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from trust_jax.data import text
-from trust_jax.errors import InputError
+from trust_jax.errors import InputError, unknown_name
+
+Value = TypeVar("Value")
 
 MAX_CLASSES = 50_000
 MAX_NAME_LENGTH = 4096
@@ -31,14 +34,33 @@ def read_class_names(path: Path) -> tuple[str, ...]:
     return tuple(unicodedata.normalize("NFC", name) for name in names)
 
 
+def plain_name(name: str) -> str:
+    """Returns the form in which class names are compared: "Traffic_Light " is "traffic light"."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def spelled_as(class_names: Sequence[str], values: Mapping[str, Value]) -> dict[str, Value]:
+    """Returns a user's `values` for some classes, under the spelling that `class_names` have."""
+    spellings = {plain_name(name): name for name in class_names} | {n: n for n in class_names}
+    spelled = {}
+    for given, value in values.items():
+        if (name := spellings.get(given) or spellings.get(plain_name(given))) is None:
+            raise unknown_name("class", given, class_names)
+        if name in spelled:
+            raise InputError(f"The class {name!r} is named twice.")
+        spelled[name] = value
+    return spelled
+
+
 def check_encodable(names: Sequence[str], source: str) -> None:
     """Refuses what Python makes of bytes in another encoding: no UTF-8 file could hold it."""
     for name in filter(re.compile("[\ud800-\udfff]").search, names):
         raise InputError(f"{source}: {name!a} is not valid Unicode. Give it in UTF-8.")
 
 
-def check_separate(names: Sequence[str]) -> None:
-    """Refuses a whole Grounding DINO prompt as the only class: every box would bear all of it."""
+def check_names(names: Sequence[str]) -> None:
+    """Also refuses a whole Grounding DINO prompt as the only class: every box would bear it all."""
+    check_encodable(names, "The classes")
     if len(names) == 1 and _PROMPT.search(names[0]):
         raise InputError(
             f"{names[0][:40]!r} looks like several classes. Give each by itself, as in "
@@ -50,19 +72,6 @@ def abridged(names: Sequence[str], most: int = 12) -> str:
     """Lists names for a one-line message, however many there are."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
-
-
-def difference(key: str, found: object, wanted: object) -> str:
-    """Says how a stored value differs from the one asked for, briefly even for a vocabulary."""
-    if isinstance(found, list | tuple) and isinstance(wanted, list | tuple) and key == "classes":
-        for place, (old, new) in enumerate(itertools.zip_longest(found, wanted), start=1):
-            if old != new:
-                return f"other classes: number {place} was {old!r}, not {new!r}"
-    if key == "revision":
-        return f"other weights: revision {found}, not {wanted}"
-    if key == "labels_fingerprint":
-        return "other labels"
-    return f"{key}={found!r}, not {wanted!r}"
 
 
 def _from_json(content: str, path: Path) -> list[str]:

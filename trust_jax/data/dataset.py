@@ -12,7 +12,7 @@ from trust_jax.data.labels.table import Labels
 from trust_jax.errors import InputError, unknown_name
 
 if TYPE_CHECKING:
-    from trust_jax.data.recording import Recording
+    from trust_jax.data.recording.read import Recording
 
 _CONDITION_TAGS = {
     "night": {"timeofday": "night", "weather": "clear"},
@@ -37,7 +37,7 @@ class LabelledRecording(NamedTuple):
     path: Path
 
     def load(self) -> "Recording":
-        from trust_jax.data.recording import load_recording  # Late: `evaluate` needs no JAX.
+        from trust_jax.data.recording.read import load_recording  # Late: `evaluate` needs no JAX.
 
         return load_recording(self.path)
 

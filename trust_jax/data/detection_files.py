@@ -13,7 +13,7 @@ import numpy as np
 from trust_jax.data import text
 from trust_jax.data.labels import coco, mot
 from trust_jax.data.labels.table import MAX_FRAMES
-from trust_jax.data.recording import Recording
+from trust_jax.data.recording.read import Recording
 from trust_jax.errors import InputError
 
 DEFAULT_FPS = 30.0

@@ -3,7 +3,10 @@
 Nothing moves, so a clip's labels stay true. A level runs from 0 (mild) to 1 (severe).
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import PIL.Image
@@ -11,7 +14,9 @@ from jaxtyping import Float
 from PIL import ImageDraw, ImageFilter
 
 from trust_jax.errors import InputError, unknown_name
-from trust_jax.types import Image
+
+if TYPE_CHECKING:  # It imports JAX, which --help need not wait for.
+    from trust_jax.types import Image
 
 _Pixels = Float[np.ndarray, "height width 3"]
 """From 0 to 1."""

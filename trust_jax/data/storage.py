@@ -6,9 +6,11 @@ import json
 import os
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import IO, Any
+
+import orjson
 
 from trust_jax.errors import InputError
 
@@ -61,6 +63,19 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Writes `content` in one step, with null for NaN and an object for a named tuple."""
+    options = orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(orjson.dumps(content, lambda value: value._asdict(), options))
+
+
+def printable(name: object) -> str:
+    """Returns a file's name as text that UTF-8 can hold, whatever its bytes are."""
+    return str(name).encode(errors="backslashreplace").decode()
 
 
 @contextlib.contextmanager

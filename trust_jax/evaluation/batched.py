@@ -18,12 +18,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
-from trust_jax.data.recording import Recording
+from trust_jax.data.recording.read import Recording
 from trust_jax.detection.chain import ChainState
 from trust_jax.detection.health import problems
+from trust_jax.detection.replay import chunk_length, pad_chunk, scan_chunk
 from trust_jax.evaluation.predictions import Predictions
-from trust_jax.pipeline.prefetch import prefetch
-from trust_jax.pipeline.replay import chunk_length, pad_chunk, scan_chunk
+from trust_jax.iterators import prefetch
 from trust_jax.types import Adapter, Detections, DetectorSpec, FrameOutputs
 
 _BY_LANE = PartitionSpec("lanes")

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from trust_jax import hosts
 from trust_jax.data.dataset import LabelledRecording, footage_of
-from trust_jax.data.recording import Recording
+from trust_jax.data.recording.read import Recording
 from trust_jax.detection.settings import settings_of
 from trust_jax.errors import InputError
-from trust_jax.evaluation import hosts
+from trust_jax.evaluation.average_precision import Matches, Scorer
 from trust_jax.evaluation.batched import replay_many
-from trust_jax.evaluation.precision import Matches, Scorer
 from trust_jax.evaluation.predictions import Alignment, Predictions
 from trust_jax.evaluation.report import VideoResult
 from trust_jax.evaluation.tracking import ShownCounts, count_shown

@@ -15,22 +15,13 @@ from trust_jax.data.labels.files import own_name
 from trust_jax.data.storage import atomic_write, check_out_file, path_inside
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.evaluation.export_formats import FORMATS, MOT_LINE, Format, Frame
-from trust_jax.evaluation.pairing import LabelledRun, Pairing, find_runs, footage_of_run, input_of
-from trust_jax.pipeline import results
-from trust_jax.pipeline.thresholds import shown, thresholds_of
-
-BOXES = ("all", "shown", "tracked")
+from trust_jax.evaluation.pairing import LabelledRun, find_runs, footage_of_run, input_of, pair_runs
+from trust_jax.options import ExportOptions as Options
+from trust_jax.runs import results
+from trust_jax.runs.folder import is_part_of_run
+from trust_jax.runs.manifest import DetectManifest
 
 logger = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Options(Pairing):
-    """The flags of `trust-jax export`, which docs/exports.md describes."""
-
-    labels: Path | None = None
-    boxes: str | None = None
-    overwrite: bool = False
 
 
 def export(folder: Path, out: Path, format_name: str, options: Options) -> dict[Path, int]:
@@ -41,8 +32,8 @@ def export(folder: Path, out: Path, format_name: str, options: Options) -> dict[
     """
     if format_name not in FORMATS:
         raise unknown_name("format", format_name, FORMATS)
-    if options.boxes not in (None, *BOXES):
-        raise unknown_name("choice of boxes", str(options.boxes), BOXES)
+    if options.class_map or options.first_frame is not None:
+        options.require_labels()
     options = dataclasses.replace(options, boxes=options.boxes or FORMATS[format_name].boxes)
     runs = find_runs(folder)
     videos = _videos(folder, runs, options, unique_ids=format_name == "coco")
@@ -78,7 +69,7 @@ def _videos(
     folder: Path, runs: list[Path], options: Options, *, unique_ids: bool
 ) -> dict[str, Iterator[Frame]]:
     """Returns each run's frames, by the name of its video."""
-    paired = options.pair(runs, options.read_labels(options.labels)) if options.labels else []
+    paired = pair_runs(runs, options) if options.labels else []
     if unique_ids and len(runs) > 1 and not _have_own_image_ids(paired):
         raise InputError(
             f"The {len(runs)} runs in {folder} would share image ids. Export each by itself, or "
@@ -105,7 +96,7 @@ def _have_own_image_ids(runs: list[LabelledRun]) -> bool:
 
 def _unlabelled(folder: Path, video: str, options: Options) -> Iterator[Frame]:
     """Numbers images and classes from 1, as `load_recording` reads them back."""
-    classes = list(enumerate(results.read_run(folder)["classes"], start=1))
+    classes = list(enumerate(DetectManifest.read(folder).classes, start=1))
     files = footage_of_run(folder).names or ()
     for number, boxes in enumerate(_chosen_boxes(folder, options)):
         picture = (number < len(files) and files[number]) or _picture_name(video, number)
@@ -133,11 +124,11 @@ def _labelled(run: LabelledRun, video: str, options: Options) -> Iterator[Frame]
 
 
 def _chosen_boxes(folder: Path, options: Options) -> Iterator[np.ndarray]:
-    run = results.read_run(folder)
-    thresholds = thresholds_of(run)
-    for boxes in results.frame_boxes(folder, run["frames"]):
+    run = DetectManifest.read(folder)
+    thresholds = run.thresholds
+    for boxes in results.frame_boxes(folder, run):
         if options.boxes != "all":
-            boxes = shown(boxes, thresholds)
+            boxes = results.shown(boxes, thresholds)
         yield boxes[boxes["track_id"] >= 0] if options.boxes == "tracked" else boxes
 
 
@@ -147,7 +138,7 @@ def _picture_name(video: str, number: int) -> str:
 
 def _check_destination(path: Path, runs: list[Path], options: Options, *, is_named: bool) -> None:
     """--overwrite replaces the file that --out names, but in a folder only earlier exports."""
-    own = [path] if path.name in results.FILES and path.with_name(results.RUN).exists() else []
+    own = [path] if is_part_of_run(path) else []
     is_image = path.suffix.lower() in IMAGE_SUFFIXES
     sources = [source for source in map(input_of, runs) if is_image or not source.is_dir()]
     check_not_input(path, [*own, *sources, *filter(None, [options.labels])])

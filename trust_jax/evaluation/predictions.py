@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from trust_jax.data.class_names import abridged
+from trust_jax.data.class_names import abridged, plain_name
 from trust_jax.data.labels.fitting import Footage, fit_labels
-from trust_jax.data.labels.table import Labels, plain_name
+from trust_jax.data.labels.table import Labels
 from trust_jax.errors import InputError, unknown_name
-from trust_jax.pipeline import results
+from trust_jax.runs import results
+from trust_jax.runs.manifest import DetectManifest
 
 if TYPE_CHECKING:
     from trust_jax.types import Detections
@@ -52,12 +53,12 @@ class Predictions:
     @classmethod
     def from_folder(cls, folder: str | os.PathLike) -> Self:
         """Reads what `detect` wrote: for an interrupted run, up to its last checkpoint."""
-        run = results.read_run(Path(folder))
-        blocks = results.box_blocks(Path(folder), run["frames"])
+        run = DetectManifest.read(Path(folder))
+        blocks = results.box_blocks(Path(folder), run)
         boxes = np.concatenate([np.empty(0, results.BOX), *blocks])
         columns = {name: np.ascontiguousarray(boxes[name]) for name in boxes.dtype.names or ()}
         columns["label"] = columns["label"].astype(np.int32)
-        return cls(tuple(run["classes"]), run["frames"], **columns)
+        return cls(tuple(run.classes), run.frames, **columns)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:

@@ -2,18 +2,15 @@
 
 import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
 from tabulate import tabulate
 
 from trust_jax.data.labels.table import Labels, Role
-from trust_jax.data.storage import atomic_write
 from trust_jax.evaluation import conditions
+from trust_jax.evaluation.average_precision import MAX_DETECTIONS, Matches, pooled_precision
 from trust_jax.evaluation.bootstrap import Interval, paired_interval
-from trust_jax.evaluation.precision import MAX_DETECTIONS, Matches, pooled_precision
 from trust_jax.evaluation.tracking import ShownCounts, TrackCounts, pooled_tracking
 
 _RANKING_TITLES = {"map50": "mAP@0.5", "map": "mAP@[.5:.95]"}
@@ -122,15 +119,6 @@ def format_report(report: Mapping[str, Any]) -> str:
         ]
         tables.append(markdown(["Against the baseline", "Mean gain per video [95%]"], cells))
     return "\n\n".join([*tables, f"Scored {report['frames']} labelled frames."])
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    """Writes `content` in one step, with null for NaN and an object for a named tuple."""
-    options = orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
-    text = orjson.dumps(content, lambda value: value._asdict(), options)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as file:
-        file.write(text)
 
 
 def markdown(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

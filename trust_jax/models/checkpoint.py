@@ -94,6 +94,7 @@ class Checkpoint:
             self.folder = hub.fetch(self._hub_id, revision, model_types, weights=False)
         if not (self.folder / "config.json").is_file():
             raise hub.not_a_model(str(model), model_types)
+        self.name = self._hub_id or str(self.folder.resolve())
         self.config = Config.read(self.folder / "config.json")
 
     @functools.cached_property

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from trust_jax.data.class_names import check_encodable
 from trust_jax.errors import InputError
 from trust_jax.models.checkpoint import Checkpoint
 from trust_jax.models.detr import load_detr
@@ -20,7 +20,7 @@ from trust_jax.models.merging import merge_tiles
 from trust_jax.models.network import Network, Predictions
 from trust_jax.models.preprocessing import SHORT_SIDES, Preprocessor, checked_side
 from trust_jax.models.tiling import TILE_SIZES, Tiles, cut_tiles
-from trust_jax.types import FrameOutputs, Image, split_time
+from trust_jax.types import FrameOutputs, Image, Origin, split_time
 
 DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"
 MAX_CLASSES = 16_384
@@ -51,19 +51,12 @@ class Detector:
     network runs, or to choose a device. Each new image shape compiles once.
 
     Attributes:
-        revision: The checkpoint's commit on the hub or, for a folder, a digest of its files.
+        spec: What `Adapter.init` takes.
+        origin: What a run or a recording notes of it, such as its checkpoint's `revision`.
     """
 
-    def __init__(
-        self,
-        network: Network,
-        preprocessor: Preprocessor,
-        dtype: str,
-        tile_size: int | None = None,
-        revision: str = "",
-    ) -> None:
-        self.spec, self.revision = network.spec, revision
-        self.preprocessor, self.tile_size = preprocessor, tile_size
+    def __init__(self, network: Network, preprocessor: Preprocessor, origin: Origin) -> None:
+        self.spec, self.preprocessor, self.origin = network.spec, preprocessor, origin
         self.network = jax.device_put(network)
         # Flattening a network takes milliseconds, so it is done once and not on every call.
         parameters, structure = jax.tree.flatten(self.network)
@@ -73,7 +66,7 @@ class Detector:
         def detect(parameters: list[Array], frame: PreparedFrame) -> FrameOutputs:
             def predict(pixels: Any) -> Predictions:
                 network = jax.tree.unflatten(structure, parameters)
-                with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):
+                with jax.default_matmul_precision(MATMUL_PRECISION[origin.dtype]):
                     return network(preprocessor.normalise(pixels), preprocessor.pad_size)
 
             predictions = predict(frame.pixels)
@@ -92,9 +85,9 @@ class Detector:
         pixels = self.preprocessor.resize(image)
         height, width, _ = image.shape
         tiles = None
-        if self.tile_size:
+        if self.origin.tile_size:
             scores = self.spec.num_queries * self.spec.num_classes
-            tiles = cut_tiles(image, self.tile_size, self.preprocessor, scores)
+            tiles = cut_tiles(image, self.origin.tile_size, self.preprocessor, scores)
         return PreparedFrame(
             pixels, np.array([width, height], np.float32), *split_time(time), tiles
         )
@@ -166,7 +159,8 @@ def load_detector(
     preprocessor = Preprocessor.from_config(checkpoint.image_processor_config(), size)
     with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):
         network = _LOADERS[model_type](checkpoint, names, jnp.dtype(dtype))
-    return Detector(network, preprocessor, dtype, tile_size, checkpoint.revision)
+    origin = Origin(checkpoint.name, size or 0, dtype, tile_size=tile_size or 0)
+    return Detector(network, preprocessor, origin._replace(revision=checkpoint.revision))
 
 
 def _checked_names(classes: Iterable[str]) -> tuple[str, ...]:
@@ -180,10 +174,9 @@ def _checked_names(classes: Iterable[str]) -> tuple[str, ...]:
     for name in names:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"A class name must be text and not blank, but one is {name!r}.")
-        if any(unicodedata.category(character) == "Cs" for character in name):
-            raise InputError(f"Class {name!r} holds bytes that are not text. Give it in UTF-8.")
         key = " ".join(name.casefold().split())
         if key in seen:
             raise InputError(f"Classes {seen[key]!r} and {name!r} are the same; remove one.")
         seen[key] = name
+    check_encodable(names, "The classes")
     return tuple(map(str, names))

@@ -14,6 +14,7 @@ import safetensors.numpy
 from flax import nnx
 from jaxtyping import Array
 
+from trust_jax.data.masks import LabelScheme
 from trust_jax.errors import InputError
 from trust_jax.models.checkpoint import Checkpoint, Weights
 from trust_jax.models.config import Config
@@ -113,6 +114,10 @@ class SegmenterSpec:
     layout: Layout = dataclasses.field(default_factory=lambda: Layout((), None))
     prompt: str = "none"
 
+    @property
+    def label_scheme(self) -> LabelScheme:
+        return LabelScheme(len(self.class_names), self.void_id, self.zero_is_void)
+
 
 class Segmenter(NamedTuple):
     """A SegFormer, as a pytree. Give it to a segmentation adapter's `init`."""
@@ -160,14 +165,13 @@ class SegmenterFiles:
         revision: str | None = None,
     ) -> None:
         pinned = _DEFAULT_REVISION if model == DEFAULT_MODEL else None
-        self._checkpoint = Checkpoint(model, revision or pinned, ["segformer"])
-        self.spec = _read_spec(self._checkpoint, size)
-        self.revision = self._checkpoint.revision
+        self.checkpoint = Checkpoint(model, revision or pinned, ["segformer"])
+        self.spec = _read_spec(self.checkpoint, size)
 
     def load(self) -> Segmenter:
-        with self._checkpoint.weights(np.float32) as weights:
+        with self.checkpoint.weights(np.float32) as weights:
             segmenter = self._build(weights)
-        if not (path := self._checkpoint.folder / PROMPTS_FILE).exists():
+        if not (path := self.checkpoint.folder / PROMPTS_FILE).exists():
             return segmenter
         kind, prompts = _read_prompts(path)
         spec = dataclasses.replace(segmenter.spec, prompt=kind)
@@ -178,7 +182,7 @@ class SegmenterFiles:
         return self._build(FreshWeights.seeded(0))
 
     def _build(self, weights: Weights) -> Segmenter:
-        network = Segformer(weights, self.spec.config, len(_id2label(self._checkpoint.config)))
+        network = Segformer(weights, self.spec.config, len(_id2label(self.checkpoint.config)))
         layout, values = Layout.split(network)
         return Segmenter(dataclasses.replace(self.spec, layout=layout), jax.device_put(values), {})
 

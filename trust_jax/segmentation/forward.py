@@ -47,7 +47,7 @@ class Model:
 
     def over_views(self, scales: tuple[Inputs, ...], context: Any) -> tuple[Outputs, Logits]:
         """Returns the unaugmented view's outputs, and logits for the average of all views."""
-        if len(scales) == 1:
+        if self.state.settings.views == "one":
             plain = self(scales[0], context)
             return plain, plain.logits
         passes = [self(*_doubled(images, images[:, :, ::-1], context)) for images in scales]

@@ -37,11 +37,12 @@ TRAINED = {
 
 VIEWS: dict[str, tuple[float, ...]] = {
     "one": (1,),
+    "two": (1,),
     "four": (1, 1.5),
     "six": (1, 0.5, 2),
     "fourteen": (1, 0.5, 0.75, 1.25, 1.5, 1.75, 2),
 }
-"""Multiples of the network's size. With more than one, each is also mirrored."""
+"""Multiples of the network's size. Except in "one", each is also mirrored."""
 
 
 class MethodSettings(Settings):

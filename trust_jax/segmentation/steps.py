@@ -144,7 +144,7 @@ def _begin(state: State, scales: tuple[Array, ...], keys: dict[str, Array]) -> B
 
     if settings.learns:
         logits, backward, plain = jax.vjp(student, learned.student, has_aux=True)
-    if settings.learns and not learned.teacher and len(scales) == 1:
+    if settings.learns and not learned.teacher and settings.views == "one":
         prediction, target = plain.logits, logits  # The student's own pass predicts.
     else:
         plain, prediction = model.over_views(scales, context)

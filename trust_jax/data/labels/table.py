@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import math
-import unicodedata
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 
+from trust_jax.data.class_names import plain_name
 from trust_jax.data.labels import file_names
 from trust_jax.errors import InputError
 
@@ -235,11 +235,6 @@ class Labels:
         columns = {name: getattr(self, name)[rows] for name in names}
         columns |= {"frames": self.frames[frames], "sizes": self.sizes[frames]}
         return dataclasses.replace(self, tags=tags, **columns)
-
-
-def plain_name(name: str) -> str:
-    """Returns the form in which class names are compared: "Traffic_Light " is "traffic light"."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def class_name(value: object, place: str) -> str:

@@ -1,0 +1,21 @@
+from trust_jax.data.inputs import Fingerprint
+from trust_jax.runs.folder import RunFolder
+from trust_jax.runs.manifest import DetectManifest
+from trust_jax.runs.outputs import OUTPUTS, Frame
+
+
+def write_run(path, steps, committed=None, **described):
+    """Writes (time, detections, the detector's scores) for each frame, as `detect` would."""
+    run = DetectManifest(**described)
+    folder = RunFolder(path, DetectManifest, Fingerprint([]), ())
+    with folder.writing(run, keep=False):
+        outputs = [output(folder, run, iter(())) for output in OUTPUTS if not output.needs_images]
+        for number, step in enumerate(steps):
+            for output in outputs:
+                output.write(Frame.of(number, *step, run.thresholds))
+        for output in outputs:
+            output.commit()
+            output.close()
+        folder.note(len(steps) if committed is None else committed)
+        for output in outputs:
+            output.finish(DetectManifest.read(path))

@@ -1,0 +1,1 @@
+"""Video in and out: files, folders of frames, cameras and network streams."""

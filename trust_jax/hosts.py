@@ -1,0 +1,62 @@
+"""Shares videos out between the processes of a `jax.distributed` job, and collects results."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Mapping
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from trust_jax.errors import InputError, UsageError
+from trust_jax.options import HostOptions
+
+
+def join(options: HostOptions) -> None:
+    """Joins the job that `options` describe, if any. Call it before using a device."""
+    by_hand = options.coordinator, options.num_processes, options.process_id
+    if by_hand.count(None) == len(by_hand) and not options.distributed:
+        return
+    if None in by_hand and not options.distributed:
+        raise UsageError("--coordinator, --num_processes and --process_id go together.")
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    try:
+        jax.distributed.initialize(*by_hand)
+    except ValueError as error:
+        raise InputError(f"Cannot join the other hosts: {error}") from error
+
+
+def own_share(count: int) -> range:
+    """Returns which of `count` videos this process works on."""
+    return range(jax.process_index(), count, jax.process_count())
+
+
+def gather(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the union of every process's named arrays. All processes must call it."""
+    if jax.process_count() == 1:
+        return dict(arrays)
+    # Collectives need equal shapes and would narrow float64, so the arrays travel as bytes.
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **arrays)
+    own = np.frombuffer(buffer.getbuffer(), np.uint8)
+    # A collective gives up after 30 s, but this barrier waits for as long as the others live.
+    with multihost_utils.live_devices(jax.devices()):
+        sizes = multihost_utils.process_allgather(np.uint32(len(own)))
+        messages = multihost_utils.process_allgather(np.pad(own, (0, int(sizes.max()) - len(own))))
+    return {
+        name: array
+        for message, size in zip(messages, sizes, strict=True)
+        for name, array in np.load(io.BytesIO(message[:size])).items()
+    }
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Waits at the end for every process. One that fails lets the others finish, and fails all."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        gather({str(jax.process_index()): np.array(str(error))})
+        raise
+    for process, error_text in gather({}).items():
+        raise InputError(f"Process {process} failed: {error_text}")

@@ -1,0 +1,1 @@
+"""The commands. Each reads from top to bottom in a file of its own."""

@@ -1,0 +1,286 @@
+"""`detect`: videos, streams or recordings in, and a folder of results for each out."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trust_jax.data.class_names import spelled_as
+from trust_jax.data.inputs import Fingerprint, files_among, name_inputs
+from trust_jax.data.recording.read import is_recording
+from trust_jax.data.storage import printable
+from trust_jax.data.video.streams import Input, Stream, parse_inputs
+from trust_jax.detection.health import problems
+from trust_jax.detection.methods import METHODS, make_adapter
+from trust_jax.detection.settings import settings_of, with_settings
+from trust_jax.errors import CutShort, InputError
+from trust_jax.iterators import progress
+from trust_jax.jobs import sources
+from trust_jax.jobs.signals import interruptible
+from trust_jax.options import DetectOptions
+from trust_jax.runs import summary
+from trust_jax.runs.checkpoint import Checkpoint
+from trust_jax.runs.folder import RunFolder, remove_metrics
+from trust_jax.runs.manifest import DetectManifest
+from trust_jax.runs.outputs import OUTPUTS, Frame, Output
+from trust_jax.settings import upgraded_settings
+from trust_jax.types import Adapter, Location
+
+if TYPE_CHECKING:
+    from trust_jax.models.detector import Detector
+
+logger = logging.getLogger(__name__)
+
+
+@interruptible()
+def detect(
+    inputs: Location | Sequence[Location],
+    model: "Location | Detector | None",
+    out: Location,
+    **flags: Any,
+) -> dict[Path, int]:
+    """Does what `trust-jax detect` does, and writes the same folder.
+
+    Args:
+        inputs: A video, a folder of frames, a stream or a recording, or a list of them.
+        model: A Hugging Face id, a folder or a loaded detector. None is the default model, and
+            what a recording takes.
+        out: The folder for the results. Several inputs get a folder each inside it.
+        **flags: The command's flags, as in `classes=["car"]` or `offline=True`. `method` may also
+            be your own `Adapter`, and `settings` a dictionary.
+
+    Returns:
+        The number of frames in each results folder.
+
+    Raises:
+        InputError: For a bad input or flag. Every input and folder is checked before the model
+            loads.
+    """
+    options, root = DetectOptions(model=model, **flags), Path(out).expanduser()
+    given = parse_inputs(inputs, options.every_frame, options.live)
+    files = files_among(given)
+    _check_options(options, given)
+    detector = functools.cache(lambda: sources.load_detector(options))
+
+    @functools.lru_cache(maxsize=1)
+    def source_of(one: Input) -> sources.Source:
+        if isinstance(one, Path) and is_recording(one):
+            return sources.Replay(one, options)
+        return sources.Footage(one, options, detector)
+
+    paths = [root] if len(given) == 1 else [root / name for name in name_inputs(files)]
+    folders = {}
+    for one, path in zip(given, paths, strict=True):
+        fingerprint, read = Fingerprint.of(one), files_among([one])
+        names = [name for output in _outputs_of(source_of(one)) for name in output.files]
+        folders[one] = RunFolder(
+            path, DetectManifest, fingerprint, names, read, options.resume, options.overwrite
+        )
+        folders[one].check()
+
+    counts = {}
+    for one, folder in folders.items():
+        source, earlier = source_of(one), folder.resumed()
+        if earlier and options.exposure is None and isinstance(source, sources.Footage):
+            source.exposure = earlier.exposure  # A resumed run keeps the defaults it began with.
+        adapter = _adapter(options, source, earlier)
+        state = adapter.init(source.spec)
+        run = _describe(one, source, options, settings_of(state))
+        folder.check(run)
+        if not folder.is_finished(run):
+            for parent in filter(lambda path: path.is_relative_to(root), folder.path.parents):
+                remove_metrics(parent)  # Those scores pool this run with others.
+            _run(adapter, state, source, folder, run)
+        counts[folder.path] = DetectManifest.read(folder.path).frames
+    return counts
+
+
+def describe(folder: Path) -> str:
+    """Returns what the command prints of a finished run."""
+    run = DetectManifest.read(folder)
+    own = RunFolder(folder, DetectManifest, Fingerprint([]), ()).own_files()
+    names = [name for output in OUTPUTS for name in output.files if name in own]
+    written = ", ".join(name for name in names if not name.endswith(".npy"))
+    return "\n".join([f"Wrote {run.frames} frames to {folder}: {written}", *summary.counts(folder)])
+
+
+def _check_options(options: DetectOptions, inputs: Sequence[Input]) -> None:
+    if isinstance(method := options.method, str):
+        make_adapter(method, **options.settings)
+        if options.offline and not METHODS[method].has_tracks:
+            raise InputError(f"--offline smooths tracks, and {method} has none.")
+    if isinstance(inputs[0], Stream) and (options.offline or options.resume):
+        flag = "--offline" if options.offline else "--resume"
+        raise InputError(f"{flag} needs a file: {inputs[0]} can be read only once.")
+    if options.classes:
+        spelled_as(options.classes, options.class_thresholds)
+    is_replay = all(isinstance(one, Path) and is_recording(one) for one in inputs)
+    if is_replay and (options.model or options.size or options.tile_size):
+        logger.warning("A recording is replayed as it is: --model and its sizes do nothing.")
+
+
+def _outputs_of(source: sources.Source) -> list[type[Output]]:
+    has_images = isinstance(source, sources.Footage)
+    return [output for output in OUTPUTS if has_images or not output.needs_images]
+
+
+def _adapter(
+    options: DetectOptions, source: sources.Source, earlier: DetectManifest | None
+) -> Adapter:
+    if not isinstance(options.method, str):
+        return with_settings(options.method, **options.settings)
+    adapter = make_adapter(options.method, **options.settings)
+    if not earlier or earlier.method != options.method:
+        return adapter
+    known = settings_of(adapter.init(source.spec))
+    taken = {k: v for k, v in earlier.settings.items() if k not in earlier.given_settings}
+    defaults = {k: v for k, v in upgraded_settings(taken, known).items() if k in known}
+    return make_adapter(options.method, **defaults | options.settings)
+
+
+def _describe(
+    given: Input, source: sources.Source, options: DetectOptions, settings: dict[str, Any]
+) -> DetectManifest:
+    spec, origin = source.spec, source.origin._asdict()
+    threshold = settings.get("confident_score", spec.score_scale.confident)
+    return DetectManifest(
+        input=printable(given),
+        model=origin.pop("detector") or None,
+        **origin,
+        classes=list(spec.class_names),
+        method=options.method if isinstance(options.method, str) else "custom",
+        settings=settings,
+        given_settings=sorted(options.settings),
+        max_frames=options.max_frames,
+        fps=source.fps,
+        image_size=options.image_size and list(options.image_size),
+        first_frame=options.first_frame,
+        first_image_id=source.first_image_id,
+        detect_every=options.detect_every,
+        offline=options.offline,
+        threshold=threshold if options.threshold is None else options.threshold,
+        class_thresholds=spelled_as(spec.class_names, options.class_thresholds),
+        score_scale=list(dataclasses.astuple(spec.score_scale)),
+    )
+
+
+def _run(
+    adapter: Adapter, state: Any, source: sources.Source, folder: RunFolder, run: DetectManifest
+) -> None:
+    """Runs the method over one source into one folder, so that a crash loses only seconds."""
+    path = folder.last_checkpoint()
+    start = Checkpoint.load(path, like=state) if path else Checkpoint(0, state)
+    folder.check_length(start.seen, run)
+    run = dataclasses.replace(run, frames=start.frames)
+    with contextlib.ExitStack() as stack:
+        steps = source.steps(adapter, start.state, start.seen)
+        stack.callback(steps.close)
+        counted = progress(steps, source.num_frames, folder.path.name, start.seen)
+        stack.callback(counted.close)
+        batches = _smoothed(counted, start) if run.offline else _as_they_come(counted, start)
+        first = list(itertools.islice(batches, 1))  # Nothing is touched until a frame has worked.
+
+        stack.enter_context(folder.writing(run, keep=start.seen > 0))
+        images, failure = source.images_again(), None
+        with contextlib.ExitStack() as opened:
+            outputs = [
+                opened.enter_context(contextlib.closing(output(folder, run, images)))
+                for output in _outputs_of(source)
+            ]
+            writer = _Writer(outputs, source, images, folder, run)
+            try:
+                writer.write(itertools.chain(first, batches))
+            except CutShort as error:  # A stream cannot be resumed, so it is summarised now.
+                failure = error
+        for output in outputs:
+            output.finish(dataclasses.replace(run, frames=writer.frames))
+        folder.note(writer.frames, complete=not failure)
+        if failure:
+            failure.add_note(f"Its first {writer.frames} frames are in {folder.path}.")
+            raise failure
+
+
+_Batch = tuple[Iterable[sources.Step], Checkpoint | None]
+"""Steps that are ready to be written and, where it is known, how to go on after them."""
+
+
+def _as_they_come(steps: Iterable[sources.Step], start: Checkpoint) -> Iterator[_Batch]:
+    for frames, step in enumerate(steps, start.frames + 1):
+        yield [step], Checkpoint(frames, step.state) if step.has_state else None
+
+
+def _smoothed(steps: Iterable[sources.Step], start: Checkpoint) -> Iterator[_Batch]:
+    """The offline pass. It drops the images: decoding them again costs less than holding them."""
+    frames, _, window, times, scores = start
+    for step in steps:
+        if step.detections.trace is None:
+            raise InputError("--offline smooths tracks, and this method gives no trace of any.")
+        window, finished = window.push(step.detections)
+        times, scores = (*times, step.time), (*scores, step.detector_scores)
+        ready = list(map(sources.Step, times, scores, finished))
+        frames, times, scores = frames + len(ready), times[len(ready) :], scores[len(ready) :]
+        yield (
+            ready,
+            Checkpoint(frames, step.state, window, times, scores) if step.has_state else None,
+        )
+    # With no checkpoint, so that a longer run goes on from before the video seemed to end.
+    yield map(sources.Step, times, scores, window.flush()), None
+
+
+class _Writer:
+    """Gives each frame to every output, with a checkpoint now and then and on the way out."""
+
+    def __init__(
+        self,
+        outputs: list[Output],
+        source: sources.Source,
+        images: sources.Images,
+        folder: RunFolder,
+        run: DetectManifest,
+    ) -> None:
+        self._outputs, self._source, self._images, self._folder = outputs, source, images, folder
+        self._input, self._thresholds, self.frames = run.input, run.thresholds, run.frames
+        self._reported: set[str] = set()
+
+    def write(self, batches: Iterable[_Batch]) -> None:
+        unsaved = None
+        try:
+            for steps, checkpoint in batches:
+                for step in steps:
+                    self._write_frame(step)
+                unsaved = checkpoint or unsaved
+                if checkpoint and self._folder.is_checkpoint_due:
+                    self._save(checkpoint)
+                    unsaved = None
+            self._commit()
+        finally:
+            if unsaved:
+                self._save(unsaved)
+
+    def _write_frame(self, step: sources.Step) -> None:
+        frame = Frame.of(
+            self.frames, step.time, step.detections, step.detector_scores, self._thresholds
+        )
+        image = next(self._images, (0, None))[1] if step.image is None else step.image
+        size, file = self._source.describe(self.frames, image)
+        frame = frame._replace(image=image, size=size, file=file)
+        for output in self._outputs:
+            output.write(frame)
+        self.frames += 1
+
+    def _commit(self) -> None:
+        for output in self._outputs:
+            output.commit()
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        self._commit()  # First, so that no count is ahead of what it counts.
+        with self._folder.checkpoint(checkpoint.frames, checkpoint.seen) as path:
+            checkpoint.save(path)
+        for kind, message in problems(checkpoint.state).items():
+            if kind not in self._reported:
+                self._reported.add(kind)
+                logger.warning("%s: %s", self._input, message)

@@ -1,0 +1,221 @@
+"""Where a method's input comes from: a detector that runs on footage, or a recording."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from trust_jax.data.inputs import frame_names, note_missing_times
+from trust_jax.data.recording.read import load_recording
+from trust_jax.data.video.read import open_video
+from trust_jax.data.video.streams import Input, Stream
+from trust_jax.detection.replay import replay, skipped_frame
+from trust_jax.errors import InputError
+from trust_jax.filters import exposure
+from trust_jax.iterators import prefetch
+from trust_jax.jobs.signals import between_frames
+from trust_jax.options import DetectOptions, DetectorOptions
+from trust_jax.types import (
+    MODERATE,
+    SATURATING,
+    Adapter,
+    Detections,
+    DetectorSpec,
+    FrameOutputs,
+    Image,
+    Origin,
+)
+
+if TYPE_CHECKING:
+    from trust_jax.models.detector import Detector
+
+Images = Iterator[tuple[float, Image]]
+Described = tuple[tuple[int, int] | None, str | None]
+"""A frame's width and height, and the name of its file, as far as they are known."""
+
+_SCALES: dict[Any, Any] = {"saturating": SATURATING, "moderate": MODERATE}
+
+
+class Step(NamedTuple):
+    """A method's answer for one frame, on the host.
+
+    Attributes:
+        time: Seconds, in float64.
+        detector_scores: Each query's score before adaptation.
+        detections: Without `class_probs`, which no file holds and which can be very large.
+        image: None in a replay, and after smoothing.
+        state, has_state: The method's state after this frame. A scan gives only its last.
+    """
+
+    time: float
+    detector_scores: Float[np.ndarray, " queries"]
+    detections: Detections
+    image: Image | None = None
+    state: Any = None
+    has_state: bool = False
+
+
+def load_detector(options: DetectorOptions) -> "Detector":
+    """Returns the detector that `options` name, or the loaded one that they hold."""
+    from trust_jax.models import detector  # Late: a replay needs no flax.
+
+    keywords = {name: getattr(options, name) for name in ("size", "tile_size", "revision")}
+    if isinstance(model := options.model or detector.DEFAULT_MODEL, str | os.PathLike):
+        return detector.load_detector(model, options.classes, dtype=options.dtype, **keywords)
+    if not hasattr(model, "infer"):
+        raise InputError(f"model must be a name, a folder or a loaded detector, not {model!r}.")
+    if any(keywords.values()) or options.classes not in (None, model.spec.class_names):
+        raise InputError("A loaded detector has its classes and sizes. Give them to load_detector.")
+    return model
+
+
+def run_detector(
+    detector: "Detector",
+    frames: Iterable[tuple[float, Image]],
+    *,
+    every: int = 1,
+    start: int = 0,
+    correct_exposure: bool = False,
+    ahead: int = 2,
+    device: jax.Device | None = None,
+) -> Iterator[tuple[float, Image, FrameOutputs]]:
+    """Yields each frame from index `start` on, with the detector's outputs.
+
+    Args:
+        detector: The network.
+        frames: Times and images, from frame 0, so that a resumed run has the same exposure.
+        every: The detector sees frames 0, `every`, ...; the others come out as not observed.
+        start: The frames before this one are passed over.
+        correct_exposure: The detector sees corrected images; those yielded are the originals.
+        ahead: How many frames a thread decodes and resizes in advance.
+        device: Where the network runs; by default, on JAX's default device.
+    """
+    originals: deque[Image] = deque()  # itertools.tee would hold dozens of images.
+
+    def noted() -> Images:
+        for time, image in frames:
+            originals.append(image)
+            yield time, image
+
+    def prepared() -> Iterator[tuple[float, Image, Any]]:
+        seen = (
+            exposure.corrected(noted(), **exposure.FOR_DETECTORS) if correct_exposure else noted()
+        )
+        for index, (time, pixels) in enumerate(seen):
+            image = originals.popleft()
+            if index >= start:
+                yield time, image, None if index % every else detector.prepare(pixels, time)
+
+    for time, image, inputs in prefetch(prepared(), ahead):
+        if inputs is None:
+            yield time, image, skipped_frame(detector.spec, (image.shape[1], image.shape[0]), time)
+        else:
+            yield time, image, detector.infer(jax.device_put(inputs, device))
+
+
+class Footage:
+    """A video, a stream, a folder of frames or an image. `spec` and `origin` load the detector."""
+
+    first_image_id = None
+
+    def __init__(
+        self, given: Input, options: DetectOptions, detector: Callable[[], "Detector"]
+    ) -> None:
+        self._input, self._options, self._detector = given, options, detector
+        frames, self.fps, declared = open_video(given, fps=options.fps)
+        self._stream = frames if isinstance(given, Stream) else None
+        self._names, self.exposure = frame_names(given), bool(options.exposure)
+        self.num_frames = min(filter(None, (declared, options.max_frames)), default=None)
+
+    @property
+    def spec(self) -> DetectorSpec:
+        spec, scale = self._detector().spec, self._options.score_scale
+        return dataclasses.replace(spec, score_scale=_SCALES.get(scale, spec.score_scale))
+
+    @property
+    def origin(self) -> Origin:
+        return self._detector().origin._replace(exposure=self.exposure)
+
+    def describe(self, frame: int, image: Any) -> Described:
+        return image.shape[1::-1], self._names[frame] if self._names else None
+
+    def images_again(self) -> Images:
+        """Decodes a file from its start, or a stream from where it is, once an image is taken."""
+        frames = self._stream or open_video(self._input, fps=self._options.fps).frames
+        yield from itertools.islice(frames, self._options.max_frames)
+
+    def steps(self, adapter: Adapter, state: Any, start: int) -> Generator[Step, None, None]:
+        """Yields from frame `start` on. A file's decoding, the network and the caller overlap."""
+        note_missing_times(self._input, self._options.fps)
+        ahead = 0 if self._stream else 2  # A live frame that is fetched early grows old.
+
+        def adapted(frames: Images, state: Any) -> Iterator[tuple[float, Any, Image, Any]]:
+            for time, image, outputs in run_detector(
+                self._detector(),
+                frames,
+                every=self._options.detect_every,
+                start=start,
+                correct_exposure=self.exposure,
+                ahead=ahead,
+            ):
+                state, detections = adapter.step(state, outputs)
+                yield time, (outputs.scores, detections._replace(class_probs=None)), image, state
+
+        with contextlib.ExitStack() as stack:
+            frames = self.images_again()
+            if self._stream:
+                frames = stack.enter_context(between_frames(frames, ends=True))
+            for time, answer, image, reached in prefetch(adapted(frames, state), ahead):
+                scores, detections = jax.device_get(answer)
+                yield Step(time, scores, detections, image, reached, has_state=True)
+
+
+class Replay:
+    """A recording, or another detector's output file."""
+
+    def __init__(self, path: Path, options: DetectOptions) -> None:
+        recording = load_recording(
+            path,
+            score_scale=_SCALES.get(options.score_scale),
+            fps=options.fps,
+            classes=options.classes,
+            image_size=options.image_size,
+            labels=options.coco_labels,
+            first_frame=options.first_frame,
+        )
+        if options.exposure not in (None, recording.origin.exposure):
+            raise InputError(
+                f"{path} was recorded {'with' if recording.origin.exposure else 'without'} the "
+                "exposure stage, and a replay cannot change that. Record the video again."
+            )
+        self._recording = recording[: options.max_frames].detect_every(options.detect_every)
+        self.spec, self.fps, self.origin = recording.spec, recording.fps, recording.origin
+        self.num_frames, self.first_image_id = len(self._recording), recording.first_image_id
+
+    def describe(self, frame: int, image: Any) -> Described:
+        names, is_known = self._recording.frame_names, self._recording.has_image_size
+        width, height = map(round, self._recording.image_sizes[frame].tolist())
+        return (width, height) if is_known else None, names[frame] if names else None
+
+    def images_again(self) -> Images:
+        return iter(())
+
+    def steps(self, adapter: Adapter, state: Any, start: int) -> Generator[Step, None, None]:
+        """Yields from frame `start` on, scanning the next chunk while the consumer writes."""
+        times = iter(self._recording.times[start:])
+        for reached, frames, chunk in prefetch(replay(adapter, self._recording[start:], state)):
+            scores: Any = frames.scores
+            for index, detections in enumerate(chunk._replace(class_probs=None)):
+                is_last = index == len(chunk) - 1
+                yield Step(next(times), scores[index], detections, None, reached, is_last)
+
+
+Source = Footage | Replay

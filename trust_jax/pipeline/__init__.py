@@ -1,1 +1,0 @@
-"""The streaming jobs: detect, record and replay."""

@@ -1,0 +1,79 @@
+"""The file that a run of `detect` resumes from."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from trust_jax.data import npz
+from trust_jax.detection.offline.linking import Links
+from trust_jax.detection.offline.window import Window
+from trust_jax.errors import InputError
+from trust_jax.filters.arrays import stack
+from trust_jax.runs.state import state_arrays, state_from
+from trust_jax.types import Detections, Trace
+
+_BACKLOG = "backlog."
+
+
+class Checkpoint(NamedTuple):
+    """Where a run stands.
+
+    Attributes:
+        frames: How many are on disk.
+        state: The method's, after those frames and the window's.
+        window: The frames of an offline run that the smoother still holds.
+        times, detector_scores: Of those frames.
+    """
+
+    frames: int
+    state: Any
+    window: Window = Window()
+    times: tuple[float, ...] = ()
+    detector_scores: tuple[Float[np.ndarray, " queries"], ...] = ()
+
+    @property
+    def seen(self) -> int:
+        """How many frames the method has seen."""
+        return self.frames + len(self.times)
+
+    def save(self, path: Path) -> None:
+        arrays = state_arrays((np.int32(self.frames), self.state))
+        if self.times:
+            past, waiting, links = self.window
+            frames = jax.tree.leaves_with_path(stack([*past, *waiting]))
+            pairs = (np.array(list(table.items()), np.int64).reshape(-1, 2) for table in links)
+            backlog = {
+                "times": np.array(self.times),
+                "detector_scores": np.array(self.detector_scores),
+                **{jax.tree_util.keystr(key): leaf for key, leaf in frames},
+                **dict(zip(Links._fields, pairs, strict=True)),
+            }
+            arrays |= {_BACKLOG + name: array for name, array in backlog.items()}
+        npz.write_npz(path, arrays)
+
+    @classmethod
+    def load(cls, path: Path, like: Any) -> "Checkpoint":
+        """Reads what `save` wrote, given a state of the same method."""
+        stored = npz.open_npz(path)
+        names = [name for name in stored if name.startswith(_BACKLOG)]
+        backlog = {name.removeprefix(_BACKLOG): stored.pop(name).read() for name in names}
+        count, state = state_from(stored, (np.int32(0), like), path)
+        if not backlog:
+            return cls(int(count), state)
+        try:
+            trace = Trace._make(backlog[f".trace.{name}"] for name in Trace._fields)
+            rows: dict[str, Any] = {"class_probs": None, "trace": trace}
+            rows |= {
+                x.name: backlog[f".{x.name}"] for x in fields(Detections) if x.name not in rows
+            }
+            links = Links._make(dict(backlog[name].tolist()) for name in Links._fields)
+            times, scores = tuple(backlog["times"].tolist()), tuple(backlog["detector_scores"])
+        except KeyError as error:
+            raise InputError(f"{path} is damaged: it lacks {error}. Use --overwrite.") from None
+        frames = tuple(Detections(**rows))
+        window = Window(frames[: -len(times)], frames[-len(times) :], links)
+        return cls(int(count), state, window, times, scores)
