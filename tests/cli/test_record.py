@@ -102,6 +102,12 @@ def test_a_recording_survives_a_signal_and_resumes_within_its_video(
     assert not list(Path().glob("*.partial"))
 
 
+def test_a_data_set_keeps_the_exposure_that_it_began_with(cli, detector, data_set):
+    assert cli("record", "set/v0.mp4", "--out=out", "--exposure")[0] == 0
+    assert cli("record", data_set, "--out=out")[0] == 0
+    assert [load_recording(path).origin.exposure for path in Path("out").iterdir()] == [True] * 5
+
+
 def test_a_trial_is_extended_on_request(record, detector, video):
     record(video, "--out=r.npz", "--max_frames=5")
     for _ in range(2):

@@ -1,6 +1,7 @@
 """`record`: runs a detector over each video, on every device and host, and saves its outputs."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import logging
@@ -141,12 +142,17 @@ def record_all(jobs: Sequence[Job], detector: "Detector", options: RecordOptions
             idle.put(device)
 
     with hosts.together(), interruptible(), ThreadPoolExecutor(jax.local_device_count()) as pool:
+        if options.exposure is None and not options.overwrite:  # It stays as the set began.
+            begun = next(filter(None, (own_recording(job.path) for job in jobs)), None)
+            options = dataclasses.replace(options, exposure=begun and begun.origin.exposure)
         waiting = list(filter(None, (_remaining(job, detector, options) for job in share)))
         if skipped := len(share) - len(waiting):
             logger.warning("Skipping %d already recorded; --overwrite redoes them.", skipped)
         try:
             running = as_completed([pool.submit(work, job) for job in waiting])
-            for future in progress(running, len(share), "Recording", skipped, "video"):
+            if len(share) > 1:
+                running = progress(running, len(share), "Recording", skipped, "video")
+            for future in running:
                 future.result()
         except KeyboardInterrupt as error:
             again = "without --overwrite " * options.overwrite
@@ -169,18 +175,12 @@ def _remaining(job: Job, detector: "Detector", options: RecordOptions) -> Job | 
         return job
     before, now, limit = earlier.origin, _origin(detector, options), options.max_frames
     before = before._replace(revision=before.revision or now.revision)  # 0.2.0 did not note it.
+    found, wanted = (made._asdict() for made in (before, now))
+    found["classes"], wanted["classes"] = earlier.spec.class_names, detector.spec.class_names
     was_limited = _MAX_FRAMES.search(before.edits)
     if is_extended := was_limited and (limit is None or limit > int(was_limited[1])):
-        before, now = (
-            made._replace(edits=_MAX_FRAMES.sub("", made.edits)) for made in (before, now)
-        )
-    values = zip(
-        (*Origin._fields, "classes"),
-        (*before, earlier.spec.class_names),
-        (*now, detector.spec.class_names),
-        strict=True,
-    )
-    changes = [f"with {difference(name, old, new)}" for name, old, new in values if old != new]
+        found["edits"], wanted["edits"] = (_MAX_FRAMES.sub("", x.edits) for x in (before, now))
+    changes = [f"with {difference(k, found[k], v)}" for k, v in wanted.items() if found[k] != v]
     if not changes and not _has_source(earlier, job, detector, options):
         changes = [f"from another video{earlier.source and f' ({earlier.source})'}"]
     if changes:
@@ -195,10 +195,8 @@ def _has_source(earlier: Recording, job: Job, detector: "Detector", options: Rec
     if earlier.source_fingerprint and job.source:
         return inputs.Fingerprint.of(job.source).matches(earlier.source_fingerprint)
     frames, exposure = _edited(job, options).frames, bool(options.exposure)
-    (*_, now), then = (
-        next(run_detector(detector, frames, correct_exposure=exposure, ahead=0)),
-        earlier[0],
-    )
+    *_, now = next(run_detector(detector, frames, correct_exposure=exposure, ahead=0))
+    then = earlier[0]
     is_alike = np.allclose(np.sort(now.scores), np.sort(then.scores), atol=_SAME_SCORES)
     return is_alike and np.array_equal(now.image_size, then.image_size)
 
@@ -222,12 +220,11 @@ def _record(
 ) -> None:
     """Records one video. Setting `stop` from another thread interrupts the work."""
     video, origin, start = _edited(job, options), _origin(detector, options), len(job.earlier or ())
-    is_stream = isinstance(job.source, Stream)
-    ahead = 0 if is_stream else 2  # A live frame that is fetched early grows old.
+    ahead = 0 if isinstance(job.source, Stream) else 2  # A live frame grows old while it waits.
 
     def outputs() -> Iterator[tuple[float, FrameOutputs]]:
-        keywords = {"start": start, "correct_exposure": origin.exposure, "ahead": ahead}
-        running = run_detector(detector, video.frames, device=device, **keywords)  # type: ignore[arg-type]
+        run = functools.partial(run_detector, start=start, ahead=ahead, device=device)
+        running = run(detector, video.frames, correct_exposure=origin.exposure)
         for time, _, detected in prefetch(running, ahead):
             if stop and stop.is_set():
                 raise CancelledError
