@@ -7,7 +7,7 @@ import numpy as np
 
 from experiments.segmentation.lab import Lab
 from experiments.segmentation.study import Result, Table, run
-from trust_jax.segmentation.methods import DEFAULT_METHOD
+from trust_jax.segmentation.presets import DEFAULT_METHOD
 
 ROUNDS = 10
 

@@ -15,7 +15,8 @@ from experiments.segmentation.streams import Stream, Suite, open_suite
 from trust_jax.data.storage import read_json_object, write_json
 from trust_jax.evaluation.mask_protocols import run_continual
 from trust_jax.models.segmenter import Segmenter, load_segmenter
-from trust_jax.segmentation.methods import METHODS, make_segmentation_adapter, method_settings
+from trust_jax.segmentation.methods import make_segmentation_adapter, method_settings
+from trust_jax.segmentation.presets import METHODS
 from trust_jax.segmentation.state import State
 
 Report = dict[str, Any]
@@ -68,7 +69,7 @@ class Lab:
         **protocol: Any,
     ) -> list[Report]:
         """Returns `run_continual`'s reports. `protocol` is as for `run_stream`."""
-        recipe = method_settings(METHODS[method], settings).in_effect()
+        recipe = method_settings(METHODS[method].links, settings).in_effect()
         what = repr((VERSION, self._fingerprint, recipe, list(streams), rounds, protocol))
         path = self.cache / f"{method}-{hashlib.sha256(what.encode()).hexdigest()[:20]}.json"
         if not path.exists():
@@ -79,7 +80,7 @@ class Lab:
 
     def tuned(self, method: str, **protocol: Any) -> dict[str, float]:
         """Returns the best of `RATE_TRIALS` on the tuning stream, as settings."""
-        preset = method_settings(METHODS[method], {})
+        preset = method_settings(METHODS[method].links, {})
         if not preset.learns:
             return {}
         stream = self.suite.tuning.shortened(self.frames)

@@ -7,6 +7,7 @@ import pytest
 from tests.fakes import recording_arrays
 from trust_jax.cli.commands import COMMANDS
 from trust_jax.detection.methods import METHODS
+from trust_jax.segmentation import presets
 
 
 def imports_of(*arguments):
@@ -42,6 +43,12 @@ def test_help_gives_an_example_and_says_what_each_method_is():
     text = imports_of("detect", "--help")[0].stdout
     assert "trust-jax detect drive.mp4" in text and "--detect_every" in text
     assert all(method.description in text for method in METHODS.values())
+
+
+def test_help_says_what_each_segmentation_method_is_without_jax():
+    process, modules = imports_of("segment", "--help")
+    assert all(preset.description in process.stdout for preset in presets.METHODS.values())
+    assert "four views. The default." in process.stdout and "jax" not in modules
 
 
 def test_a_replay_imports_no_network_and_fills_the_compilation_cache(tmp_path, monkeypatch):

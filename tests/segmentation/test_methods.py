@@ -14,7 +14,8 @@ from tests.segmentation.helpers import labels, model, picture, quick_compilation
 from trust_jax import InputError, load_segmenter, load_state, make_segmentation_adapter, save_state
 from trust_jax.models.segmenter import save_segmenter
 from trust_jax.segmentation import links, steps
-from trust_jax.segmentation.methods import METHODS, chain
+from trust_jax.segmentation.methods import chain
+from trust_jax.segmentation.presets import METHODS
 from trust_jax.segmentation.state import adapted_segmenter
 from trust_jax.segmentation.steps import detailed_step, oracle_step, update
 
@@ -197,9 +198,9 @@ def test_trained_subsets(model, trained, inside, outside):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_preset_equals_its_chain_and_its_settings_given_back(model, method):
     state = start(model, method)
-    assert state.links == METHODS[method]
+    assert state.links == METHODS[method].links
     again = start(model, "source", **state.settings.in_effect())
-    for other in again, chain(*METHODS[method]).init(load_segmenter(model)):
+    for other in again, chain(*METHODS[method].links).init(load_segmenter(model)):
         assert (other.settings, other.links) == (state.settings, state.links)
 
 

@@ -5,12 +5,14 @@ A docstring is the command's --help. A job is imported only once the flags have 
 
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from trust_jax import options
 from trust_jax.data.video.streams import parse_inputs
-from trust_jax.detection.methods import DEFAULT_METHOD, METHODS
+from trust_jax.detection import methods
 from trust_jax.errors import UsageError
+from trust_jax.segmentation import presets
 
 
 def detect(inputs: list[str], to: options.OutOptions, chosen: options.DetectOptions) -> None:
@@ -126,15 +128,18 @@ class Command(NamedTuple):
     methods: dict[str, str] | None = None
 
 
-_DETECTION_METHODS = {
-    name: method.description + " The default." * (name == DEFAULT_METHOD)
-    for name, method in METHODS.items()
-}
+def _described(registry: ModuleType) -> dict[str, str]:
+    return {
+        name: method.description + " The default." * (name == registry.DEFAULT_METHOD)
+        for name, method in registry.METHODS.items()
+    }
+
+
 COMMANDS = {
-    "detect": Command(detect, _DETECTION_METHODS),
+    "detect": Command(detect, _described(methods)),
     "record": Command(record),
     "evaluate": Command(evaluate),
     "export": Command(export),
-    "tune": Command(tune, _DETECTION_METHODS),
-    "segment": Command(segment),
+    "tune": Command(tune, _described(methods)),
+    "segment": Command(segment, _described(presets)),
 }

@@ -28,7 +28,8 @@ from trust_jax.options import SegmentOptions
 from trust_jax.runs.folder import METRICS, RunFolder, write_metrics
 from trust_jax.runs.manifest import SegmentManifest
 from trust_jax.runs.state import state_arrays, state_from
-from trust_jax.segmentation.methods import DEFAULT_METHOD, make_segmentation_adapter
+from trust_jax.segmentation.methods import make_segmentation_adapter
+from trust_jax.segmentation.presets import DEFAULT_METHOD
 from trust_jax.segmentation.state import State, adapted_segmenter
 from trust_jax.segmentation.steps import Prediction, detailed_step
 

@@ -1,1 +1,1 @@
-"""Test-time adaptation for semantic segmentation. Start at `methods`, which chains `links`."""
+"""Test-time adaptation for semantic segmentation. Start at `presets`, which chain `links`."""
