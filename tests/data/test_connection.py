@@ -10,6 +10,7 @@ import PIL.Image
 import pytest
 
 from tests.data.servers import http, rtsp, serving
+from tests.data.test_streams import times_for_a_slow_reader
 from tests.fakes import squares, write_video
 from trust_jax import read_video
 from trust_jax.data.video import connection, streams
@@ -123,6 +124,18 @@ def test_a_multipart_camera_is_reconnected(monkeypatch, framing, lost_bytes, ret
     assert not returns or times[-2] - times[-3] >= 0.1
 
 
+@pytest.mark.parametrize(("end", "lost_bytes"), [(b"", 0), (b"--frame\r\n", 0), (b"", 50)])
+def test_multipart_jpeg_that_hangs_up_twice_after_the_same_frame_is_whole(end, lost_bytes):
+    data = multipart(range(5), end)
+    _, images, message = read(
+        lambda peer: http(peer, data, "close", stop=len(data) - lost_bytes),
+        "http://v",
+        every_frame=True,
+    )
+    assert [image.max() for image in images] == list(range(4 if lost_bytes else 5))
+    assert bool(message) == bool(lost_bytes)
+
+
 FILES = [
     ("v.mp4", "ranges"),
     ("v.mp4", "length"),
@@ -132,6 +145,14 @@ FILES = [
     ("v.ts", "close"),
     ("v.h264", "length"),
 ]
+
+
+@pytest.mark.parametrize("name", ["v.ts", "v.h264", "v.flv"])
+@pytest.mark.parametrize(("live", "kept"), [(False, 30), (True, 2)])
+def test_a_slow_reader_loses_frames_of_a_download_only_when_told_to(tmp_path, name, live, kept):
+    data = write_video(tmp_path / name, NOISE).read_bytes()
+    with serving(lambda peer: http(peer, data, "chunks")) as host:
+        assert len(times_for_a_slow_reader(f"http://{host}/v", live=live)) == kept
 
 
 def a_file(tmp_path, name):
@@ -145,11 +166,7 @@ def a_file(tmp_path, name):
 def test_a_download_gives_each_frame_once(tmp_path, name, framing, drops):
     data, times, images = a_file(tmp_path, name)
     stops = iter([len(data) * (index + 2) // 6 for index in range(drops)])
-    found = read(
-        lambda peer: http(peer, data, framing, stop=next(stops, None)),
-        "http://v",
-        every_frame=(name, framing) == ("v.ts", "close"),  # Nothing tells it from a camera.
-    )
+    found = read(lambda peer: http(peer, data, framing, stop=next(stops, None)), "http://v")
     assert found[2] is None and found[0] == pytest.approx(times)
     np.testing.assert_array_equal(found[1], images)
 

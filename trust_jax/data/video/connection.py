@@ -45,6 +45,7 @@ class Connection:
         duration: In seconds, as declared or as FFmpeg estimates it; 0 when unknown.
         end: The timestamp, in seconds, at which that duration is over.
         is_file: Whether all of it exists already, so that it can wait for its reader.
+        is_live: Whether it is known to be a camera or a broadcast, which cannot wait.
         fault: Once `packets` has ended, why that was too early, or None.
         is_dropped: Whether connecting again may mend the fault.
         may_be_whole: Whether it may instead be a file whose server hangs up to mark the end.
@@ -79,6 +80,10 @@ class Connection:
         self.is_timed = not (is_untimed or form.name.endswith("_pipe"))
         is_indirect = form.name in (*_PLAYLISTS, "rtsp", "sdp")
         self.is_file = self.duration > 0 if is_indirect else (container.size or 0) > 0
+        # A pipe, or an HTTP response without a length, may just as well be passing on a file.
+        is_download = self._body is not None and form.name != "mpjpeg"
+        is_camera = isinstance(source, Stream) and not (source.is_pipe or is_download)
+        self.is_live = is_camera and not self.is_file
 
     def _open(self) -> InputContainer:
         def opened(file: Any, form: str | None = None, **options: object) -> InputContainer:
@@ -184,8 +189,8 @@ class Connection:
         if error and not isinstance(error, av.InvalidDataError):
             is_hang_up = self.scheme and getattr(error, "errno", None) == errno.EIO
             self.fault, self.is_dropped = _HUNG_UP if is_hang_up else _reason(error), True
-            has_no_marker = bool(is_hang_up and self._body) and form != "mpjpeg"
-            self.may_be_whole = has_no_marker and not (is_short or is_partial)
+            if is_hang_up and self._body and not (is_short or is_partial):
+                self.may_be_whole = form != "mpjpeg" or self._body.ends_after_a_jpeg
         elif form in _PLAYLISTS and may_have_more:
             self.fault, self.is_dropped = _NO_SEGMENT, True
         elif form == "rtsp":
@@ -266,6 +271,11 @@ class _HttpBody:
         return self.first_line[:2] == b"--" and self._tail.rstrip().endswith(
             self.first_line + b"--"
         )
+
+    @property
+    def ends_after_a_jpeg(self) -> bool:
+        """Whether the bytes so far end with a JPEG's end marker, and perhaps the next boundary."""
+        return self._tail.rstrip().removesuffix(self.first_line).rstrip().endswith(b"\xff\xd9")
 
     def read(self, size: int) -> bytes:
         try:

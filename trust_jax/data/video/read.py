@@ -55,7 +55,8 @@ def read_video(
         fps: Spaces the frames evenly at this rate. By default a video keeps its own timestamps,
             and images come at `DEFAULT_FPS`.
         every_frame: Makes a live source wait, so that no frame is dropped.
-        live: Takes a pipe, or a URL with a length, for a camera. By default it is read whole.
+        live: Takes a pipe, a video over HTTP or any URL with a length for a camera. By default
+            those are read whole.
 
     Raises:
         CutShort: After the last frame of a URL, a pipe or a camera that ended early.
@@ -106,7 +107,7 @@ def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | No
     may_be_live = isinstance(source, Stream) and not source.every_frame
     if isinstance(source, Stream) and source.live:
         duration = 0
-    elif connection.is_file or (isinstance(source, Stream) and source.is_pipe):
+    elif not connection.is_live:
         may_be_live = False
 
     frames = decoding.timed(decoding.decode(connection), rate, evenly=fps is not None)

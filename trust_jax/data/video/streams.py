@@ -39,7 +39,7 @@ class Stream:
     Attributes:
         address: A URL, FORMAT:DEVICE, the path of a device or a pipe, or "-" for standard input.
         every_frame: Makes a live source wait for its reader, so that no frame is dropped.
-        live: Takes it for a camera even if it is a pipe or has a length.
+        live: Takes it for a camera even if it is a pipe, comes over HTTP or has a length.
     """
 
     address: str = dataclasses.field(repr=False)
