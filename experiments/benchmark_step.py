@@ -20,8 +20,8 @@ from experiments.timing import describe_machine, timed
 from trust_jax.data.recording.read import Recording
 from trust_jax.detection import replay
 from trust_jax.detection.methods import make_adapter
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.report import markdown
+from trust_jax.runs.results import BoxTable
 
 FLAGS = flags.FLAGS
 
@@ -93,7 +93,7 @@ def _ours(method: str, recording: Recording) -> Callable[[], Any]:
 
 def _bytetrack(recording: Recording, duplicate_weight: float, floor: float) -> Callable[[], Any]:
     _, found = replay.run(make_adapter("vanilla", duplicate_weight=duplicate_weight), recording)
-    frames = peers.as_frames(Predictions.from_detections(found, recording.spec.class_names), floor)
+    frames = peers.as_frames(BoxTable.from_detections(found, recording.spec.class_names), floor)
     # Its default thresholds are above the scores of a detector such as Grounding DINO.
     confident = recording.spec.score_scale.confident
     make = functools.partial(

@@ -11,10 +11,10 @@ from absl import app, flags
 from matplotlib.figure import Figure
 
 import trust_jax
+from experiments.clips import clip_videos
 from trust_jax import hosts
 from trust_jax.cli import flags as option_flags
 from trust_jax.data import shift
-from trust_jax.data.clips import clip_videos
 from trust_jax.data.dataset import LabelledRecording, labelled_recordings
 from trust_jax.data.labels.table import Labels
 from trust_jax.data.storage import check_writable, path_inside, write_json

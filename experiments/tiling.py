@@ -15,11 +15,12 @@ from absl import app, flags
 from tabulate import tabulate
 
 from experiments import timing
+from experiments.clips import read_labels
 from trust_jax import load_detector, read_video
-from trust_jax.data.labels.files import read_labels
+from trust_jax.evaluation.alignment import Alignment
 from trust_jax.evaluation.average_precision import Scorer
-from trust_jax.evaluation.predictions import Alignment, Predictions
 from trust_jax.models.detector import Detector
+from trust_jax.runs.results import BoxTable
 from trust_jax.types import Image
 
 FLAGS = flags.FLAGS
@@ -38,7 +39,7 @@ def measure(detector: Detector, images: dict[int, Image], scorer: Scorer) -> lis
     columns = map(np.concatenate, zip(*(rows for rows, _ in runs), strict=True))
     frame = np.repeat(list(images), detector.spec.num_queries)
     untracked = np.full_like(frame, -1)
-    rows = Predictions(detector.spec.class_names, max(images) + 1, frame, *columns, untracked)
+    rows = BoxTable(detector.spec.class_names, max(images) + 1, frame, *columns, untracked)
     precision = scorer.precision(rows)
     shown = scorer.matches(rows.select(rows.score >= detector.spec.score_scale.confident)).values()
     found = sum((x.matched & ~x.ignored)[:, 0].sum() for x in shown)

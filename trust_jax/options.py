@@ -256,7 +256,7 @@ class EvaluateOptions(PairingOptions):
 
 
 class ExportOptions(PairingOptions, ReplaceOptions):
-    format: str | None = _one_of("trust_jax.evaluation.export_formats:FORMATS", "What to write.")
+    format: str | None = _one_of("trust_jax.data.formats.registry:WRITERS", "What to write.")
     boxes: str | None = _one_of(
         ["all", "shown", "tracked"],
         "Whether to keep the weak boxes that mAP needs, only those that reach the threshold, or "

@@ -21,10 +21,10 @@ from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.nms import MERGE_DUPLICATES, NMS
 from trust_jax.detection.plus.rescoring import PLUS_RESCORING, History
 from trust_jax.evaluation.bootstrap import paired_interval
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.report import markdown
 from trust_jax.filters.arrays import select, to_simplex
 from trust_jax.filters.running import RunningMean
+from trust_jax.runs.results import BoxTable
 from trust_jax.types import Adapter, Detections
 
 _WHOLE = "trust_plus"
@@ -112,7 +112,7 @@ def _changes(videos: Iterable[Trial], names: Iterable[str], suffix: str) -> dict
     hota: Mapping[str, list[float]] = collections.defaultdict(list)
     flips: collections.Counter[str] = collections.Counter()
 
-    def runs(video: Trial) -> dict[str, Predictions]:
+    def runs(video: Trial) -> dict[str, BoxTable]:
         found = {name: video.predict(adapter) for name, adapter in adapters.items()}
         labels = video.scorer.alignment.labels
         for name, predictions in found.items():

@@ -11,8 +11,8 @@ from experiments import study
 from experiments.plus import peers, steadiness, trials, tricks
 from experiments.plus.trials import Scores, Trial
 from trust_jax.detection.methods import make_adapter
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.report import markdown
+from trust_jax.runs.results import BoxTable
 
 ABSENT = {
     "kitti-0005": ("bus", "motorcycle"),
@@ -32,7 +32,7 @@ def measure() -> study.Output:
     data = trials.load_data()
     counts = collections.defaultdict(list)
 
-    def runs(video: Trial) -> dict[str, Predictions]:
+    def runs(video: Trial) -> dict[str, BoxTable]:
         found = _runs(video)
         for name, predictions in found.items():
             counts[name].append(_count_faults(video, predictions))
@@ -66,7 +66,7 @@ def measure() -> study.Output:
     return study.Output("\n\n".join(sections), details, figure)
 
 
-def _runs(video: Trial) -> dict[str, Predictions]:
+def _runs(video: Trial) -> dict[str, BoxTable]:
     raw = video.raw()
     demoted = video.predict(make_adapter("vanilla", duplicate_weight=_FLOOR / 2))
     runs = {"vanilla": raw, "NMS that demotes": demoted}
@@ -84,7 +84,7 @@ def _runs(video: Trial) -> dict[str, Predictions]:
     return runs | video.causal_and_offline()
 
 
-def _count_faults(video: Trial, found: Predictions) -> list[tuple[int, ...]]:
+def _count_faults(video: Trial, found: BoxTable) -> list[tuple[int, ...]]:
     """At two thresholds: `Flips`, boxes of absent classes, and the frames that lack a class."""
     scale, absent = video.recording.spec.score_scale, ABSENT.get(video.clip, ())
     return [

@@ -10,8 +10,8 @@ from experiments import study
 from experiments.plus import trials
 from experiments.plus.trials import Scores, Trial
 from trust_jax.detection.methods import make_adapter
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.report import markdown
+from trust_jax.runs.results import BoxTable
 
 FLAGS = flags.FLAGS
 
@@ -21,7 +21,7 @@ def measure() -> study.Output:
     settings = trials.candidates(trials.FITTED, FLAGS.trials)
     names = ["defaults", *(f"draw {index}" for index in range(1, len(settings)))]
 
-    def runs(trial: Trial) -> dict[str, Predictions]:
+    def runs(trial: Trial) -> dict[str, BoxTable]:
         adapters = (make_adapter("trust_plus", **candidate) for candidate in settings)
         return {
             "vanilla": trial.raw(),

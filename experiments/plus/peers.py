@@ -10,7 +10,7 @@ import supervision
 import trackers
 
 from experiments.plus.trials import Ranges, rows_by_frame
-from trust_jax.evaluation.predictions import Predictions
+from trust_jax.runs.results import BoxTable
 
 _SHARED: Ranges = {
     "lost_track_buffer": (10, 90),
@@ -55,7 +55,7 @@ PEERS = {
 }
 
 
-def as_frames(found: Predictions, floor: float) -> list[supervision.Detections]:
+def as_frames(found: BoxTable, floor: float) -> list[supervision.Detections]:
     """Returns each frame's boxes that score `floor` or more, with their rows in `found`."""
     return [
         supervision.Detections(found.box[rows], confidence=found.score[rows], data={"row": rows})
@@ -63,7 +63,7 @@ def as_frames(found: Predictions, floor: float) -> list[supervision.Detections]:
     ]
 
 
-def tracked(found: Predictions, tracker: Any, floor: float) -> Predictions:
+def tracked(found: BoxTable, tracker: Any, floor: float) -> BoxTable:
     """Returns `found` with the ids that a fresh `tracker` gives to its boxes from `floor` up."""
     ids = np.full(len(found.score), -1)
     for answer in map(tracker.update, as_frames(found, floor)):

@@ -8,7 +8,7 @@ import numpy as np
 from experiments.plus.trials import rows_by_frame
 from trust_jax.data.labels.table import Labels, Role
 from trust_jax.detection.boxes import iou
-from trust_jax.evaluation.predictions import Predictions
+from trust_jax.runs.results import BoxTable
 
 _MIN_OVERLAP = 0.5
 
@@ -21,7 +21,7 @@ class Flips(NamedTuple):
     tracks: int
 
 
-def count_flips(labels: Labels, found: Predictions, threshold: float) -> Flips:
+def count_flips(labels: Labels, found: BoxTable, threshold: float) -> Flips:
     """Follows the labelled tracks, so that a method needs no tracks of its own.
 
     Each box from `threshold` up belongs to the object that it overlaps most, whatever its class.
@@ -46,7 +46,7 @@ def count_flips(labels: Labels, found: Predictions, threshold: float) -> Flips:
     return Flips(flips, sightings, len(np.unique(labels.track_id[objects])))
 
 
-def count_absent(found: Predictions, absent: Collection[str], threshold: float) -> int:
+def count_absent(found: BoxTable, absent: Collection[str], threshold: float) -> int:
     """Returns how many boxes from `threshold` up name one of the `absent` classes."""
     is_absent = np.array([name in absent for name in found.class_names])
     return int(np.sum(is_absent[found.label] & (found.score >= threshold)))

@@ -15,8 +15,8 @@ from experiments.plus.trials import NMS_CHOICES, Scores, Trial
 from trust_jax.data.dataset import LabelledRecording, labelled_recordings
 from trust_jax.data.recording.read import load_recording
 from trust_jax.detection.methods import make_adapter
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.report import markdown
+from trust_jax.runs.results import BoxTable
 
 FLAGS = flags.FLAGS
 
@@ -82,7 +82,7 @@ def _score(videos: Iterable[Trial], also: str | None = None, detect_every: int =
     return Scores.of(videos, functools.partial(_runs, also, detect_every))
 
 
-def _runs(also: str | None, detect_every: int, video: Trial) -> dict[str, Predictions]:
+def _runs(also: str | None, detect_every: int, video: Trial) -> dict[str, BoxTable]:
     """vanilla sees every frame, whatever `detect_every` is."""
     runs = {name: video.predict(make_adapter("vanilla", **s)) for name, s in NMS_CHOICES.items()}
     if also:

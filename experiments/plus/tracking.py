@@ -17,8 +17,8 @@ from experiments.plus import peers, trials, tricks
 from experiments.plus.trials import Trial
 from trust_jax.detection.methods import make_adapter
 from trust_jax.evaluation.bootstrap import paired_interval
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.evaluation.report import markdown
+from trust_jax.runs.results import BoxTable
 
 FLAGS = flags.FLAGS
 
@@ -31,7 +31,7 @@ def measure() -> study.Output:
     data = trials.load_data()
     videos = [Trial.of(video) for video in data.videos]
     clips = [video.clip for video in videos]
-    searches: dict[str, tuple[Callable[..., Predictions], trials.Ranges]] = {
+    searches: dict[str, tuple[Callable[..., BoxTable], trials.Ranges]] = {
         name: (functools.partial(_run_peer, peer), {**_PEER_NMS, **peer.ranges})
         for name, peer in peers.PEERS.items()
     }
@@ -78,11 +78,11 @@ def measure() -> study.Output:
     return study.Output("\n\n".join(sections), details, figure)
 
 
-def _run_ours(video: Trial, **settings: Any) -> Predictions:
+def _run_ours(video: Trial, **settings: Any) -> BoxTable:
     return video.predict(make_adapter("trust_plus", **settings))
 
 
-def _run_peer(peer: peers.Peer, video: Trial, nms_iou: float = 0.7, **settings: Any) -> Predictions:
+def _run_peer(peer: peers.Peer, video: Trial, nms_iou: float = 0.7, **settings: Any) -> BoxTable:
     """A peer has no NMS and no class of its own for a track, so it is given both."""
     found = video.predict(make_adapter("vanilla", nms_iou=nms_iou, duplicate_weight=0))
     tracker = peer.make(frame_rate=video.recording.fps, **settings)
@@ -90,7 +90,7 @@ def _run_peer(peer: peers.Peer, video: Trial, nms_iou: float = 0.7, **settings: 
 
 
 def _tracking(
-    videos: Iterable[Trial], run: Callable[..., Predictions], settings: dict[str, Any]
+    videos: Iterable[Trial], run: Callable[..., BoxTable], settings: dict[str, Any]
 ) -> Float[np.ndarray, "thresholds videos metrics"]:
     runs = ((video, run(video, **settings)) for video in videos)
     return np.stack([[video.tracking(found, t) for t in THRESHOLDS] for video, found in runs], 1)

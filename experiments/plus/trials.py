@@ -16,11 +16,12 @@ from trust_jax.detection import replay
 from trust_jax.detection.methods import make_adapter
 from trust_jax.detection.offline.window import smooth
 from trust_jax.errors import InputError
+from trust_jax.evaluation.alignment import Alignment
 from trust_jax.evaluation.average_precision import Precision, Scorer
 from trust_jax.evaluation.bootstrap import Interval, paired_interval
-from trust_jax.evaluation.predictions import Alignment, Predictions
 from trust_jax.evaluation.report import markdown
 from trust_jax.evaluation.tracking import count_tracks, pooled_tracking
+from trust_jax.runs.results import BoxTable
 from trust_jax.types import Adapter, Detections
 
 Ranges = Mapping[str, tuple[float, float]]
@@ -69,13 +70,13 @@ class Trial(NamedTuple):
     def replay(self, adapter: Adapter) -> Detections:
         return replay.run(adapter, self.recording)[1]
 
-    def collect(self, detections: Detections) -> Predictions:
-        return Predictions.from_detections(detections, self.recording.spec.class_names)
+    def collect(self, detections: Detections) -> BoxTable:
+        return BoxTable.from_detections(detections, self.recording.spec.class_names)
 
-    def predict(self, adapter: Adapter) -> Predictions:
+    def predict(self, adapter: Adapter) -> BoxTable:
         return self.collect(self.replay(adapter))
 
-    def causal_and_offline(self) -> dict[str, Predictions]:
+    def causal_and_offline(self) -> dict[str, BoxTable]:
         """Runs trust_plus at its defaults."""
         detections = self.replay(make_adapter("trust_plus"))
         return {
@@ -83,11 +84,11 @@ class Trial(NamedTuple):
             "trust_plus, offline": self.collect(smooth(detections)),
         }
 
-    def raw(self) -> Predictions:
+    def raw(self) -> BoxTable:
         """The detector's own boxes."""
         return self.predict(make_adapter("vanilla", **NMS_CHOICES["no NMS"]))
 
-    def tracking(self, found: Predictions, threshold: float | None = None) -> tuple[float, ...]:
+    def tracking(self, found: BoxTable, threshold: float | None = None) -> tuple[float, ...]:
         """HOTA, IDF1 and identity switches."""
         counts = count_tracks(self.scorer.alignment, found, threshold or self.threshold)
         return pooled_tracking([counts])[:3]
@@ -111,7 +112,7 @@ class Scores(NamedTuple):
 
     @classmethod
     def of(
-        cls, trials: Iterable[Trial], runs: Callable[[Trial], Mapping[str, Predictions]]
+        cls, trials: Iterable[Trial], runs: Callable[[Trial], Mapping[str, BoxTable]]
     ) -> "Scores":
         """Scores the named `runs` of each trial. Only one trial is held at a time."""
         scores = cls([], [], {})
@@ -149,7 +150,7 @@ def load_data() -> study.Data:
 
 
 def rows_by_frame(
-    found: Predictions, chosen: Bool[np.ndarray, " boxes"]
+    found: BoxTable, chosen: Bool[np.ndarray, " boxes"]
 ) -> list[Int[np.ndarray, " rows"]]:
     rows = np.flatnonzero(chosen)
     return np.split(rows, np.searchsorted(found.frame[rows], np.arange(1, found.num_frames)))

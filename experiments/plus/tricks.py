@@ -8,12 +8,12 @@ from jaxtyping import Float, Int
 
 from experiments.plus.trials import rows_by_frame
 from trust_jax.detection.boxes import iou
-from trust_jax.evaluation.predictions import Predictions
+from trust_jax.runs.results import BoxTable
 
 _LINK_IOU = 0.5
 
 
-def voted(found: Predictions) -> Predictions:
+def voted(found: BoxTable) -> BoxTable:
     """Gives each tracked box the class with the highest sum of scores in its track so far."""
     label = found.label.copy()
     for rows in _tracks(found):
@@ -22,7 +22,7 @@ def voted(found: Predictions) -> Predictions:
     return dataclasses.replace(found, label=label)
 
 
-def running_mean(found: Predictions, window: int) -> Predictions:
+def running_mean(found: BoxTable, window: int) -> BoxTable:
     """Gives each tracked box the mean score of its track's last `window` boxes."""
 
     def means(scores: np.ndarray) -> np.ndarray:
@@ -32,7 +32,7 @@ def running_mean(found: Predictions, window: int) -> Predictions:
     return rescored(found, means)
 
 
-def rescored(found: Predictions, rule: Callable[[np.ndarray], np.ndarray | float]) -> Predictions:
+def rescored(found: BoxTable, rule: Callable[[np.ndarray], np.ndarray | float]) -> BoxTable:
     """Replaces the scores of each track with what `rule` makes of them."""
     score = found.score.copy()
     for rows in _tracks(found):
@@ -40,7 +40,7 @@ def rescored(found: Predictions, rule: Callable[[np.ndarray], np.ndarray | float
     return dataclasses.replace(found, score=score)
 
 
-def seq_nms(found: Predictions, suppress_iou: float, floor: float) -> Predictions:
+def seq_nms(found: BoxTable, suppress_iou: float, floor: float) -> BoxTable:
     """Seq-NMS's selection: each sequence becomes a track, for `rescored`.
 
     It repeatedly takes the chain of overlapping boxes of one class, in consecutive frames, with
@@ -97,7 +97,7 @@ def _best_chains(
         refresh(frames[-1], frames[0])
 
 
-def _tracks(found: Predictions) -> list[Int[np.ndarray, " rows"]]:
+def _tracks(found: BoxTable) -> list[Int[np.ndarray, " rows"]]:
     """Each track's rows, in order of time."""
     rows = np.flatnonzero(found.track_id >= 0)
     rows = rows[np.argsort(found.track_id[rows], kind="stable")]

@@ -21,8 +21,8 @@ from tests.fakes import (
 )
 from trust_jax import InputError, read_video
 from trust_jax.data.video.write import colour_of
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.runs import results
+from trust_jax.runs.results import BoxTable
 
 OUT = Path("out")
 
@@ -52,7 +52,7 @@ def test_the_threshold_changes_what_is_shown_and_not_what_is_scored(detect):
     shown = read_lines(Path("all"))[0]["detections"]
     assert [(box["label"], box["track_id"]) for box in shown] == [("red", None), ("grün", None)]
     assert not any(line["detections"] for line in read_lines(Path("none")))
-    results = Predictions.from_folder("none")
+    results = BoxTable.from_folder("none")
     assert (results.class_names, results.num_frames, len(results.box)) == (SPEC.class_names, 12, 30)
     assert Path("all/boxes.npy").read_bytes() == Path("none/boxes.npy").read_bytes()
 
@@ -63,7 +63,7 @@ def test_replay_equals_streaming(cli, detect, detector, video, every):
     assert detector.times == [index / 10 for index in range(0, 11, every)]
     assert cli("record", video, "--out=r.npz", "--model=squares")[0] == 0
     detect(f"--detect_every={every}", "--threshold=0", "--max_frames=11", inputs=["r.npz"], out="r")
-    streamed, replayed = Predictions.from_folder(OUT), Predictions.from_folder("r")
+    streamed, replayed = BoxTable.from_folder(OUT), BoxTable.from_folder("r")
     assert streamed.num_frames == replayed.num_frames == 11 and streamed.track_id.max() == 2
     for name in "frame", "box", "score", "label", "track_id":
         np.testing.assert_allclose(getattr(replayed, name), getattr(streamed, name), rtol=1e-5)
@@ -98,7 +98,7 @@ def test_a_recording_keeps_its_own_times(detect, frames):
     np.savez("r.npz", **recording_arrays(frames, time=times))
     detect(inputs=["r.npz"])
     assert [line["time"] for line in read_lines(OUT)] == times.tolist()
-    assert Predictions.from_folder(OUT).num_frames == frames
+    assert BoxTable.from_folder(OUT).num_frames == frames
 
 
 def test_another_detectors_file_is_replayed(detect):
@@ -230,11 +230,11 @@ def test_a_run_knows_the_size_and_the_file_of_each_frame(cli, detect):
     assert cli("record", "frames", "--out=r.npz", "--model=squares")[0] == 0
     for source in "frames", "r.npz":
         detect("--overwrite", inputs=[source])
-        assert results.frame_names(OUT) == ["a 2.png", "a 10.png"]
-        assert results.frame_sizes(OUT).tolist() == [[160, 120], [150, 120]]
+        assert results.frame_values(OUT, "file") == ["a 2.png", "a 10.png"]
+        assert results.frame_values(OUT, "size") == [[160, 120], [150, 120]]
     Path("det.txt").write_text("1,-1,10,20,30,40,0.95\n")
     detect("--overwrite", inputs=["det.txt"])
-    assert results.frame_names(OUT) is results.frame_sizes(OUT) is None
+    assert results.frame_values(OUT, "file") is results.frame_values(OUT, "size") is None
 
 
 def test_some_of_a_recording_s_classes_are_scored_as_if_only_they_were_asked_for(detect):
@@ -305,7 +305,7 @@ def test_python_runs_a_loaded_detector_and_a_user_s_own_adapter(detect, detector
     assert trust_jax.detect(video, detector, OUT, method=mine, max_frames=5) == {OUT: 5}
     assert trust_jax.detect(video, detector, OUT, method=mine, resume=True) == {OUT: 12}
     detect("--method=vanilla", out="whole")
-    halved, whole = (Predictions.from_folder(folder).score for folder in (OUT, "whole"))
+    halved, whole = (BoxTable.from_folder(folder).score for folder in (OUT, "whole"))
     np.testing.assert_array_equal(halved, whole / 2)
     with pytest.raises(InputError, match="no trace"):
         trust_jax.detect(video, detector, "other", method=mine, offline=True)

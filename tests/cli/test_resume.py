@@ -23,8 +23,8 @@ from tests.fakes import (
 from trust_jax import load_recording, load_state, make_adapter, read_video
 from trust_jax.detection import replay
 from trust_jax.detection.offline import window as smoothing
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.runs.outputs import Records
+from trust_jax.runs.results import BoxTable
 
 OUT = Path("out")
 RELEASED = Path(__file__).parent / "version_0_1_0"
@@ -36,9 +36,7 @@ def test_resuming_after_ctrl_c_equals_an_uninterrupted_run(detect, detector, eve
     all_times, detector.times = detector.times, []
     detector.before_frame = raising(KeyboardInterrupt(), at=0.75)
     assert "--resume" in detect(every, status=130)
-    assert (
-        Predictions.from_folder(OUT).num_frames == len(list(read_video(OUT / "annotated.mp4"))) == 8
-    )
+    assert BoxTable.from_folder(OUT).num_frames == len(list(read_video(OUT / "annotated.mp4"))) == 8
     detector.before_frame = lambda time: None
     for _ in range(2):  # The second finds nothing left to do.
         detect(every, "--resume")
@@ -50,7 +48,7 @@ def test_resuming_after_kill_9_equals_an_uninterrupted_run(detect, detector, vid
     process = start_cli("detect", video, "--out=out", KILL_AT="0.95")
     process.communicate()
     assert process.returncode == -signal.SIGKILL
-    assert len(read_lines(OUT)) > Predictions.from_folder(OUT).num_frames == 1
+    assert len(read_lines(OUT)) > BoxTable.from_folder(OUT).num_frames == 1
     with (OUT / "detections.jsonl").open("a") as file:
         file.write('{"frame": 9, "ti')
     detect("--resume")
@@ -72,7 +70,7 @@ def test_a_replay_resumes_after_a_full_disk(detect, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Records, "write", write_until_full)
         assert "No space left" in detect(inputs=["r.npz"], status=1)
-    assert Predictions.from_folder(OUT).num_frames == 2 * replay.chunk_length(SPEC)
+    assert BoxTable.from_folder(OUT).num_frames == 2 * replay.chunk_length(SPEC)
     detect("--resume", inputs=["r.npz"])
     assert_same_results(OUT, "whole")
 
@@ -146,7 +144,7 @@ def test_sigterm_keeps_every_frame_so_far(video):
     process = start_cli("detect", video, "--out=out", KILL_AT="0.95", SIGNAL="15")
     process.communicate()
     assert process.returncode == 128 + signal.SIGTERM
-    assert Predictions.from_folder(OUT).num_frames > 5
+    assert BoxTable.from_folder(OUT).num_frames > 5
 
 
 def test_settings_that_were_given_must_be_given_again(detect):

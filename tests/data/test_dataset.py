@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from experiments.clips import clip_videos
 from tests.evaluation.scenes import write_clips
-from trust_jax.data.clips import clip_videos
 from trust_jax.data.dataset import labelled_recordings
 from trust_jax.errors import InputError
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from trust_jax.data.detection_files import read_detection_file
+from trust_jax.data.recording.read import load_recording
 from trust_jax.errors import InputError
 
 DET = "3,-1,11,21,30,40,0.5,-1,-1,-1\n1,-1,1,1,5,5,0.9,-1,-1,-1\n3,-1,2,2,5,5,0.75,-1,-1,-1\n"
@@ -25,7 +25,7 @@ def frames_of(recording):
 
 
 def test_det_txt_keeps_empty_frames_and_counts_from_0(tmp_path, caplog):
-    recording = read_detection_file(write(tmp_path / "det.txt", DET))
+    recording = load_recording(write(tmp_path / "det.txt", DET))
     frames = frames_of(recording)
     np.testing.assert_allclose(frames.scores, [[0.9, 0], [0, 0], [0.5, 0.75]])
     assert frames.boxes[2, 0].tolist() == [10, 20, 40, 60]
@@ -38,10 +38,10 @@ def test_seqinfo_describes_the_video_unless_overridden(tmp_path):
     info = "[Sequence]\nframeRate=14\nseqLength=5\nimWidth=640\nimHeight=480\n"
     write(tmp_path / "seqinfo.ini", info)
     path = write(tmp_path / "det/det.txt", DET)
-    recording = read_detection_file(path)
+    recording = load_recording(path)
     assert (len(recording), recording.fps, *recording.image_sizes[0]) == (5, 14, 640, 480)
     assert recording.has_image_size
-    recording = read_detection_file(path, classes=["person"], fps=7, image_size=(9, 8))
+    recording = load_recording(path, classes=["person"], fps=7, image_size=(9, 8))
     assert (*recording.spec.class_names, recording.fps, *recording.image_sizes[0]) == (
         "person",
         7,
@@ -50,12 +50,12 @@ def test_seqinfo_describes_the_video_unless_overridden(tmp_path):
     )
     write(tmp_path / "seqinfo.ini", "frameRate=14")
     with pytest.raises(InputError, match="seqinfo"):
-        read_detection_file(path)
+        load_recording(path)
 
 
 def test_unbounded_scores_keep_their_order(tmp_path):
     path = write(tmp_path / "det.txt", DET.replace("0.5", "-0.4").replace("0.9", "80"))
-    scores = frames_of(read_detection_file(path)).scores
+    scores = frames_of(load_recording(path)).scores
     assert 0 < scores[2, 0] < scores[2, 1] < scores[0, 0] <= 1
 
 
@@ -65,7 +65,7 @@ def test_unbounded_scores_keep_their_order(tmp_path):
 )
 def test_coco_results_on_their_own(tmp_path, ids, classes, expected):
     path = write(tmp_path / "r.json", results(*enumerate(ids)))
-    recording = read_detection_file(path, classes=classes and list(classes))
+    recording = load_recording(path, classes=classes and list(classes))
     labels = frames_of(recording).class_probs[:, 0].argmax(axis=-1)
     assert [recording.spec.class_names[label] for label in labels] == list(expected)
 
@@ -75,7 +75,7 @@ def test_coco_results_on_their_own(tmp_path, ids, classes, expected):
 )
 def test_coco_results_keep_the_id_that_was_taken_for_frame_0(tmp_path, lowest, given, taken):
     path = write(tmp_path / "r.json", results((lowest, 1)))
-    recording = read_detection_file(path, first_frame=given)
+    recording = load_recording(path, first_frame=given)
     assert recording.first_image_id == taken
     assert frames_of(recording).scores[:, 0].tolist() == [0] * (lowest - taken) + [0.5]
 
@@ -83,8 +83,8 @@ def test_coco_results_keep_the_id_that_was_taken_for_frame_0(tmp_path, lowest, g
 def test_a_det_txt_that_counts_from_0_must_say_so(tmp_path):
     path = write(tmp_path / "det.txt", "0,-1,1,1,5,5,0.25\n2,-1,1,1,5,5,0.5")
     with pytest.raises(InputError, match=r"line 1.*--first_frame=0"):
-        read_detection_file(path)
-    scores = frames_of(read_detection_file(path, first_frame=0)).scores
+        load_recording(path)
+    scores = frames_of(load_recording(path, first_frame=0)).scores
     assert scores[:, 0].tolist() == [0.25, 0, 0.5]
 
 
@@ -92,11 +92,11 @@ def test_seqinfo_as_typed_by_hand_bounds_the_frames(tmp_path):
     info = '[sequence]\nframeRate = 12,5 ; Hz\n  seqlength={}\nimWidth="640"\nimHeight=480\n'
     path = write(tmp_path / "det.txt", DET)
     write(tmp_path / "seqinfo.ini", info.format(3))
-    assert read_detection_file(path).fps == 12.5
+    assert load_recording(path).fps == 12.5
     for length, message in (2, "line 1: frame 3, but"), ("1,050", "seqLength must be a whole"):
         write(tmp_path / "seqinfo.ini", info.format(length))
         with pytest.raises(InputError, match=message):
-            read_detection_file(path)
+            load_recording(path)
 
 
 def test_coco_results_take_frames_and_names_from_their_labels(tmp_path):
@@ -104,14 +104,12 @@ def test_coco_results_take_frames_and_names_from_their_labels(tmp_path):
     images[1]["file_name"] = "clip\\b.jpg"
     document = {"info": {"fps": 5}, "images": images, "categories": [{"id": 3, "name": "car"}]}
     labels = write(tmp_path / "labels.json", document)
-    recording = read_detection_file(
-        write(tmp_path / "r.json", results((89, 3), (89, 8))), labels=labels
-    )
+    recording = load_recording(write(tmp_path / "r.json", results((89, 3), (89, 8))), labels=labels)
     assert (recording.spec.class_names, recording.fps) == (("car", "8"), 5)
     assert frames_of(recording).scores.sum(axis=1).tolist() == [0, 1, 0]
     assert (recording.frame_names, recording.first_image_id) == (("", "b.jpg", ""), None)
     with pytest.raises(InputError, match="image_id 4 is not defined"):
-        read_detection_file(write(tmp_path / "r.json", results((4, 3))), labels=labels)
+        load_recording(write(tmp_path / "r.json", results((4, 3))), labels=labels)
 
 
 @pytest.mark.parametrize(
@@ -132,12 +130,12 @@ def test_coco_results_take_frames_and_names_from_their_labels(tmp_path):
 )
 def test_bad_files_are_refused_with_the_cause(tmp_path, content, classes, message):
     with pytest.raises(InputError, match=message):
-        read_detection_file(write(tmp_path / "det.txt", content), classes=classes)
+        load_recording(write(tmp_path / "det.txt", content), classes=classes)
 
 
 def test_a_real_det_txt_loses_no_box(shared):
     path = shared / "mot15/TUD-Campus/det/det.txt"
     table = np.loadtxt(path, delimiter=",")
-    frames = frames_of(read_detection_file(path))
+    frames = frames_of(load_recording(path))
     np.testing.assert_allclose(frames.scores[frames.scores > 0], table[:, 6], rtol=1e-6)
     np.testing.assert_allclose(frames.boxes[frames.scores > 0, :2], table[:, 2:4] - 1, atol=1e-4)

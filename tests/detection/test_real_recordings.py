@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
+from experiments.clips import read_labels
 from experiments.mimic import RESCALINGS, mimic_grounding_dino
 from trust_jax import MODERATE, load_recording, make_adapter, run, smooth
-from trust_jax.data.labels.files import read_labels
 from trust_jax.detection.boxes import iou
+from trust_jax.evaluation.alignment import Alignment
 from trust_jax.evaluation.average_precision import Scorer
-from trust_jax.evaluation.predictions import Alignment, Predictions
+from trust_jax.runs.results import BoxTable
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +19,7 @@ def recording(shared):
 def precision(shared, recording):
     names, labels = recording.spec.class_names, read_labels(shared / "clips/pets09/labels.json")
     scorer = Scorer(Alignment(labels, names, len(recording)), "pycocotools")
-    return lambda found: scorer.precision(Predictions.from_detections(found, names))
+    return lambda found: scorer.precision(BoxTable.from_detections(found, names))
 
 
 def test_trust_plus_beats_the_detector_and_hindsight_beats_both(recording, precision):

@@ -14,7 +14,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from trust_jax.data.labels.table import Annotation, Labels, Role
-from trust_jax.evaluation.predictions import Predictions
+from trust_jax.runs.results import BoxTable
 
 CLASSES = ("car", "person")
 OBJECTS = 4
@@ -40,7 +40,7 @@ def scene_labels(frames, seed=0, extra=()):
 def perfect(labels):
     objects = labels.role == Role.OBJECT
     columns = labels.frame, labels.box, np.ones(len(objects)), labels.label, labels.track_id
-    return Predictions(labels.class_names, len(labels.frames), *columns).select(objects)
+    return BoxTable(labels.class_names, len(labels.frames), *columns).select(objects)
 
 
 def detector_arrays(frames, seed=0):
@@ -62,7 +62,7 @@ def noisy(frames, seed=0):
     """The detector's boxes. The first of each pair has a track, whose id changes every 7 frames."""
     arrays = detector_arrays(frames, seed)
     frame, query = np.nonzero(arrays["scores"])
-    return Predictions(
+    return BoxTable(
         CLASSES,
         frames,
         frame,

@@ -4,12 +4,13 @@ import json
 import numpy as np
 import pytest
 
+from experiments.clips import read_labels
 from tests.evaluation.scenes import CLASSES, noisy, perfect, scene_labels, stock_pycocotools
-from trust_jax.data.labels.files import read_labels
 from trust_jax.data.labels.table import Annotation, Role
 from trust_jax.errors import InputError
+from trust_jax.evaluation.alignment import Alignment
 from trust_jax.evaluation.average_precision import Scorer, pooled_precision
-from trust_jax.evaluation.predictions import Alignment, Predictions
+from trust_jax.runs.results import BoxTable
 
 REGIONS = [Annotation("", frame, None, (0, 0, 300, 115), None, Role.REGION) for frame in (0, 3)]
 
@@ -39,7 +40,7 @@ def test_equals_stock_pycocotools_on_a_real_recording(shared):
     rows = np.nonzero(arrays["scores"])
     columns = (arrays["boxes"], arrays["scores"], arrays["class_probs"].argmax(-1))
     names = tuple(arrays["class_names"].tolist())
-    predictions = Predictions(names, 120, rows[0], *(c[rows] for c in columns), rows[1])
+    predictions = BoxTable(names, 120, rows[0], *(c[rows] for c in columns), rows[1])
     labels = read_labels(shared / "clips/kitti-raw-0095/labels.json")
     expected = stock_pycocotools((labels, predictions))
     assert both_paths(labels, predictions)[:2] == pytest.approx(expected, abs=1e-9)
@@ -80,7 +81,7 @@ def test_only_the_best_100_boxes_of_a_frame_and_class_count():
     def with_decoys(count):
         box = np.vstack([np.tile([300.0, 0, 340, 50], (count, 1)), labels.box[:1]])
         zeros = np.zeros(count + 1, int)
-        found = Predictions(("car",), 1, zeros, box, np.linspace(1, 0.5, count + 1), zeros, zeros)
+        found = BoxTable(("car",), 1, zeros, box, np.linspace(1, 0.5, count + 1), zeros, zeros)
         return both_paths(labels, found).map50
 
     assert with_decoys(99) > 0 == with_decoys(100)
@@ -104,11 +105,13 @@ def test_a_class_without_objects_or_never_requested_is_left_out():
     assert np.isnan(both_paths(ignored, found).map50)
 
 
-@pytest.mark.parametrize("class_map", [{"walker": "person"}, {"person": "walker"}])
-def test_class_map_renames_either_way_round(class_map):
+def test_class_map_renames_and_a_reversed_one_is_shown_the_right_order():
     labels = scene_labels(2)
     found = dataclasses.replace(perfect(labels), class_names=("car", "walker"))
+    class_map = {"walker": "person"}
     assert list(both_paths(labels, found, class_map=class_map).per_class) == ["car", "person"]
+    with pytest.raises(InputError, match="write walker:person, not person:walker"):
+        both_paths(labels, found, class_map={"person": "walker"})
 
 
 def test_classes_that_cannot_be_paired_are_refused():

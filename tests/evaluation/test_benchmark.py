@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 
+from experiments.clips import clip_videos
 from tests.evaluation.scenes import (
     CLASSES,
     detector_arrays,
@@ -21,12 +22,12 @@ from tests.evaluation.scenes import (
     write_clips,
 )
 from trust_jax import Adapter, Detections, Recording, make_adapter, run
-from trust_jax.data.clips import clip_videos
+from trust_jax.evaluation.alignment import Alignment
 from trust_jax.evaluation.average_precision import Scorer
 from trust_jax.evaluation.batched import replay_many
 from trust_jax.evaluation.benchmark import Benchmark
-from trust_jax.evaluation.predictions import Alignment, Predictions
 from trust_jax.evaluation.report import summarise
+from trust_jax.runs.results import BoxTable
 
 LENGTHS = (70, 5, 64, 130, 20)  # Around the chunk length, 64.
 
@@ -37,7 +38,7 @@ def tracker(**settings):
 
 
 def one_by_one(adapter, recording):
-    return Predictions.from_detections(run(adapter, recording)[1], recording.spec.class_names)
+    return BoxTable.from_detections(run(adapter, recording)[1], recording.spec.class_names)
 
 
 @pytest.fixture(scope="module")

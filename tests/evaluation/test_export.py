@@ -13,10 +13,10 @@ from tests.evaluation.scenes import coco_document, motchallenge, scene_labels, w
 from tests.fakes import read_lines
 from trust_jax import InputError, load_recording
 from trust_jax.evaluation.export import Options, export
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.jobs import evaluate as runs
 from trust_jax.jobs.detect import detect
 from trust_jax.options import EvaluateOptions
+from trust_jax.runs.results import BoxTable
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_pycocotools_scores_the_export_as_evaluate_does(out, tmp_path):
 
 
 def test_coco_results_without_labels_replay_as_they_were(out, tmp_path):
-    found = Predictions.from_folder(out / "clip0.clear")
+    found = BoxTable.from_folder(out / "clip0.clear")
     path = tmp_path / "found.json"
     assert export(out / "clip0.clear", path, "coco", Options()) == {path: len(found.box)}
     frames = next(load_recording(path, classes=found.class_names).chunks(12))
@@ -95,7 +95,7 @@ def test_trackers_reads_a_mot_file_for_each_run(out, tmp_path):
     labelled = export(out, tmp_path, "mot", Options(labels=out.parent / "clips"))
     assert [path.name for path in labelled] == ["clip0.txt", "clip1.txt"]
     assert len(export(out, tmp_path, "mot_classes", Options())) == 2
-    names = Predictions.from_folder(out / "clip1.clear").class_names
+    names = BoxTable.from_folder(out / "clip1.clear").class_names
     found = [
         (frame - 1, track - 1, names[label - 1], left - 1, top - 1, width, height, score)
         for frame, rows in load_mot_file(tmp_path / "clip1.clear.txt").items()

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.evaluation.scenes import noisy, perfect, scene_labels, stock_pycocotools
+from trust_jax.evaluation.alignment import Alignment
 from trust_jax.evaluation.average_precision import Scorer
-from trust_jax.evaluation.predictions import Alignment
 from trust_jax.evaluation.report import VideoResult, format_report, markdown, summarise
 
 

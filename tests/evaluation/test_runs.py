@@ -13,11 +13,11 @@ from tests.evaluation.scenes import (
 )
 from tests.fakes import read_lines
 from trust_jax.errors import InputError
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.jobs.detect import detect
 from trust_jax.jobs.evaluate import evaluate as evaluate_run
 from trust_jax.options import EvaluateOptions
 from trust_jax.runs.manifest import DetectManifest
+from trust_jax.runs.results import BoxTable
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_map_ignores_the_threshold_and_hota_follows_it(data, tmp_path):
         evaluate(out, data / "clips/clip0/labels.json")
         reports.append(json.loads((out / "metrics.json").read_text()))
     low, high = reports
-    expected = stock_pycocotools((scene_labels(12), Predictions.from_folder(out)))
+    expected = stock_pycocotools((scene_labels(12), BoxTable.from_folder(out)))
     assert (low["map50"], low["map"]) == (high["map50"], high["map"]) == pytest.approx(expected)
     assert low["hota"] > high["hota"] > 0
 
@@ -66,7 +66,7 @@ def test_hota_follows_each_class_s_own_threshold(data, tmp_path):
 
 def test_only_the_frames_that_ran_count_and_no_tracks_score_0(data, tmp_path):
     report = evaluate(run_detect(data, tmp_path, max_frames=5), data / "clips")
-    expected = stock_pycocotools((scene_labels(5), Predictions.from_folder(tmp_path)))
+    expected = stock_pycocotools((scene_labels(5), BoxTable.from_folder(tmp_path)))
     assert (report["map50"], report["map"]) == pytest.approx(expected)
     assert (report["frames"], report["hota"], list(report["per_video"])) == (5, 0, ["clip0.clear"])
 

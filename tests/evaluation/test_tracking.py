@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import trackeval
 
+from experiments.clips import read_labels
 from tests.evaluation.scenes import finish, motchallenge, perfect, scene_labels, start_python
-from trust_jax.data.labels.files import read_labels
+from trust_jax.data.formats.detections import xywh
 from trust_jax.data.labels.table import Annotation, Role
-from trust_jax.evaluation.predictions import Alignment, Predictions, xywh
+from trust_jax.evaluation.alignment import Alignment
 from trust_jax.evaluation.tracking import count_shown, count_tracks, pooled_tracking
+from trust_jax.runs.results import BoxTable
 
 
 def tracking(labels, found, threshold=0.0):
@@ -50,7 +52,7 @@ def crowd(seed, names):
     corner = rng.uniform(0, 40, (24, 2))[track] + frame[:, None]
     truth = np.hstack([corner, corner + rng.uniform(18, 50, (24, 2))[track]])
     box, label = truth + rng.normal(0, 3, truth.shape), track % len(names)
-    found = Predictions(names, 20, frame, box, np.ones(480), label, (track + frame // 8) % 24)
+    found = BoxTable(names, 20, frame, box, np.ones(480), label, (track + frame // 8) % 24)
     return rng, frame, track, truth, found.select(rng.random(480) < 0.8)
 
 

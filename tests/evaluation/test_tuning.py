@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from experiments.clips import clip_videos
 from tests.evaluation.scenes import write_clips
 from trust_jax import chain, make_adapter
-from trust_jax.data.clips import clip_videos
 from trust_jax.detection.nms import NMS
 from trust_jax.errors import InputError
 from trust_jax.evaluation.benchmark import Benchmark

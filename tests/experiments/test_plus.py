@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from experiments.benchmark_step import crowd
+from experiments.clips import clip_videos
 from experiments.plus import altered, peers, steadiness, trials, tricks
 from experiments.plus.trials import Trial
 from tests.evaluation.scenes import (
@@ -14,9 +15,8 @@ from tests.evaluation.scenes import (
     start_python,
     write_clips,
 )
-from trust_jax.data.clips import clip_videos
 from trust_jax.data.labels.table import Annotation, Labels, Role
-from trust_jax.evaluation.predictions import Predictions
+from trust_jax.runs.results import BoxTable
 from trust_jax.types import MODERATE
 
 CAR, PERSON = 0, 1
@@ -26,7 +26,7 @@ def boxes(*rows):
     """Each row is the frame, left edge, score, class and track of a 10 by 10 box."""
     frame, left, score, label, track = map(np.array, zip(*rows, strict=True))
     corners = left[:, None] * [1.0, 0, 1, 0] + [0, 0, 10, 10]
-    return Predictions(CLASSES, frame.max() + 1, frame, corners, score, label, track)
+    return BoxTable(CLASSES, frame.max() + 1, frame, corners, score, label, track)
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,8 @@ from tests.fakes import read_lines
 from tests.runs.writing import write_run
 from trust_jax import Detections, InputError
 from trust_jax.data import growing_array
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.runs.manifest import DetectManifest
-from trust_jax.runs.results import BOX, frame_boxes
+from trust_jax.runs.results import BOX, BoxTable, frame_boxes
 
 NAMES = ['say "car"\n', "b"]
 
@@ -25,7 +24,7 @@ def write(folder, threshold, frames, committed):
 @pytest.mark.parametrize("threshold", [0, 0.9])
 def test_the_shown_boxes_and_the_best_hundred_of_each_class_are_kept(tmp_path, threshold):
     given = write(tmp_path, threshold, 1, 1)
-    results = Predictions.from_folder(tmp_path)
+    results = BoxTable.from_folder(tmp_path)
     for label in 0, 1:
         ranked = np.sort(given.scores[given.valid & (given.labels == label)])[::-1]
         expected = ranked[:100] if threshold else ranked
@@ -38,7 +37,7 @@ def test_the_shown_boxes_and_the_best_hundred_of_each_class_are_kept(tmp_path, t
 
 def test_frames_after_the_last_checkpoint_are_not_read(tmp_path):
     write(tmp_path, 0.5, 3, 2)
-    assert set(Predictions.from_folder(tmp_path).frame) == {0, 1}
+    assert set(BoxTable.from_folder(tmp_path).frame) == {0, 1}
     assert set(np.load(tmp_path / "boxes.npy")["frame"]) == {0, 1, 2}
 
 
@@ -57,7 +56,7 @@ def test_damaged_results_are_refused(tmp_path, name, content, message):
     write(tmp_path, 0.5, 1, 1)
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
-        Predictions.from_folder(tmp_path)
+        BoxTable.from_folder(tmp_path)
 
 
 @pytest.mark.parametrize("block", [1, 3, 100])

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from trust_jax.data.formats.registry import DETECTION_SUFFIXES, SIDE_FILES, own_name, read_label_set
 from trust_jax.data.images import list_files
-from trust_jax.data.labels.files import SIDE_FILES, own_name, read_label_set
-from trust_jax.data.labels.fitting import Footage
+from trust_jax.data.labels.fitting import VideoInfo
 from trust_jax.data.labels.table import Labels
 from trust_jax.errors import InputError, unknown_name
 
@@ -63,16 +63,24 @@ def labelled_recordings(
     return list(videos.values())
 
 
-def footage_of(recording: "Recording", path: Path) -> Footage:
+def video_info_of(recording: "Recording", path: Path) -> VideoInfo:
     """Describes the frames of the recording that was loaded from `path`."""
-    return Footage(
+    info = VideoInfo(
         len(recording),
         recording.image_sizes if recording.has_image_size else None,
         recording.frame_names,
         recording.fps,
         is_cut="max_frames" in recording.origin.edits,
         first_image_id=recording.first_image_id,
-    ).read_from(path)
+    )
+    return with_input_kind(info, path)
+
+
+def with_input_kind(info: VideoInfo, source: Path) -> VideoInfo:
+    """Adds what the kind of input implies. An `.npz` may hold just part of a video."""
+    if source.suffix.lower() in DETECTION_SUFFIXES:  # Such a file's rate may be a guess.
+        return info._replace(fps=0, ends_at_last_box=True)
+    return info._replace(is_whole=not info.is_cut and source.suffix.lower() != ".npz")
 
 
 def check_not_input(out: Path, inputs: Iterable[Path]) -> None:

@@ -12,8 +12,8 @@ from typing import IO, NamedTuple, cast
 
 import h5py
 
+from trust_jax.data.formats.registry import read_label_set
 from trust_jax.data.images import IMAGE_SUFFIXES, read_image
-from trust_jax.data.labels.files import read_label_set
 from trust_jax.data.labels.table import Labels
 from trust_jax.data.video.read import Video, read_video
 from trust_jax.errors import InputError

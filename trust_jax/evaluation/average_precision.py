@@ -12,8 +12,10 @@ import hotcoco
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from trust_jax.data.formats.detections import xywh
 from trust_jax.data.labels.table import Labels, Role
-from trust_jax.evaluation.predictions import Alignment, Predictions, xywh
+from trust_jax.evaluation.alignment import Alignment
+from trust_jax.runs.results import BoxTable
 
 MAX_DETECTIONS = 100
 """COCO scores this many boxes for each frame and class."""
@@ -70,7 +72,7 @@ class Scorer:
         self.class_names = [labels.class_names[label] for label in self._classes]
         self._truth = self._dataset(labels)
 
-    def precision(self, predictions: Predictions) -> Precision:
+    def precision(self, predictions: BoxTable) -> Precision:
         """Returns this video's average precision. This is the quick path, for sweeps."""
         evaluation = self._evaluate(predictions)
         with _quiet():
@@ -84,7 +86,7 @@ class Scorer:
             }
         )
 
-    def matches(self, predictions: Predictions) -> dict[str, Matches]:
+    def matches(self, predictions: BoxTable) -> dict[str, Matches]:
         """Returns each requested class's matches, for `pooled_precision`."""
         labels = self.alignment.labels
         cells: dict[int, list[Any]] = {label: [] for label in self._classes}
@@ -98,7 +100,7 @@ class Scorer:
             for label, found in cells.items()
         }
 
-    def _evaluate(self, predictions: Predictions) -> Any:
+    def _evaluate(self, predictions: BoxTable) -> Any:
         found = self.alignment(predictions)
         table = np.column_stack([found.frame, xywh(found.box), found.score, found.label])
         with _quiet():

@@ -22,8 +22,8 @@ from trust_jax.data.recording.read import Recording
 from trust_jax.detection.chain import ChainState
 from trust_jax.detection.health import problems
 from trust_jax.detection.replay import chunk_length, pad_chunk, scan_chunk
-from trust_jax.evaluation.predictions import Predictions
 from trust_jax.iterators import prefetch
+from trust_jax.runs.results import BoxTable
 from trust_jax.types import Adapter, Detections, DetectorSpec, FrameOutputs
 
 _BY_LANE = PartitionSpec("lanes")
@@ -46,7 +46,7 @@ def replay_many(
     recordings: Iterable[Recording],
     *,
     lanes_per_device: int | None = None,
-) -> Iterator[tuple[int, list[Predictions]]]:
+) -> Iterator[tuple[int, list[BoxTable]]]:
     """Yields each recording's position and its predictions under every adapter, as it finishes.
 
     Each lane of the batch plays one video and then takes the next, so lengths may differ freely
@@ -68,7 +68,7 @@ def _replay_alike(
     spec: DetectorSpec,
     videos: Iterator[tuple[int, Recording]],
     lanes_per_device: int,
-) -> Iterator[tuple[int, list[Predictions]]]:
+) -> Iterator[tuple[int, list[BoxTable]]]:
     mesh = Mesh(jax.local_devices(), tuple(_BY_LANE))
     num_lanes, length = mesh.size * lanes_per_device, chunk_length(spec)
     by_lane = functools.partial(jax.device_put, device=NamedSharding(mesh, _BY_LANE))
@@ -78,7 +78,7 @@ def _replay_alike(
     states = fresh = by_lane(fresh)
 
     lanes = [_play(videos, length) for _ in range(num_lanes)]
-    parts: list[list[list[Predictions]]] = [[] for _ in lanes]
+    parts: list[list[list[BoxTable]]] = [[] for _ in lanes]
     for chunks in prefetch(itertools.zip_longest(*lanes), depth=1):
         inputs = by_lane(_batch(chunks, length))
         states, detections = _advance(adapters[0].step, mesh, fresh, states, *inputs)
@@ -94,10 +94,10 @@ def _replay_alike(
                 jax.tree.map(itemgetter((lane, setting, slice(count))), detections)
                 for setting in range(len(adapters))
             )
-            parts[lane].append([Predictions.from_detections(run, spec.class_names) for run in runs])
+            parts[lane].append([BoxTable.from_detections(run, spec.class_names) for run in runs])
             if chunk.is_last:
                 finished, parts[lane] = zip(*parts[lane], strict=True), []
-                yield chunk.video, [Predictions.concatenate(pieces) for pieces in finished]
+                yield chunk.video, [BoxTable.concatenate(pieces) for pieces in finished]
 
 
 def _play(queue: Iterator[tuple[int, Recording]], length: int) -> Iterator[_Chunk]:

@@ -8,15 +8,16 @@ import numpy as np
 from jaxtyping import Float
 
 from trust_jax import hosts
-from trust_jax.data.dataset import LabelledRecording, footage_of
+from trust_jax.data.dataset import LabelledRecording, video_info_of
 from trust_jax.data.recording.read import Recording
 from trust_jax.detection.settings import settings_of
 from trust_jax.errors import InputError
+from trust_jax.evaluation.alignment import Alignment
 from trust_jax.evaluation.average_precision import Matches, Scorer
 from trust_jax.evaluation.batched import replay_many
-from trust_jax.evaluation.predictions import Alignment, Predictions
 from trust_jax.evaluation.report import VideoResult
 from trust_jax.evaluation.tracking import ShownCounts, count_shown
+from trust_jax.runs.results import BoxTable
 from trust_jax.types import Adapter, DetectorSpec
 
 METRICS = ("map50", "map")
@@ -58,7 +59,7 @@ class Benchmark:
                 alignment = Alignment(
                     video.labels,
                     recording.spec.class_names,
-                    footage_of(recording, video.path),
+                    video_info_of(recording, video.path),
                     class_map,
                 )
             except InputError as error:
@@ -122,7 +123,7 @@ class Benchmark:
         )
         return np.stack([scores[str(index)] for index in range(len(self.videos))], axis=1)
 
-    def _replay(self, adapters: Sequence[Adapter]) -> Iterator[tuple[int, list[Predictions]]]:
+    def _replay(self, adapters: Sequence[Adapter]) -> Iterator[tuple[int, list[BoxTable]]]:
         share = hosts.own_share(len(self.videos))
         recordings = (self._kept.get(index) or self.videos[index].load() for index in share)
         runs = replay_many(adapters, recordings, lanes_per_device=self._lanes_per_device)

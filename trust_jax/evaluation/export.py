@@ -4,18 +4,20 @@ import dataclasses
 import itertools
 import json
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from trust_jax.data.dataset import check_not_input
+from trust_jax.data.formats.detections import ExportFrame
+from trust_jax.data.formats.registry import WRITERS, Writer, own_name
 from trust_jax.data.images import IMAGE_SUFFIXES
-from trust_jax.data.labels.files import own_name
 from trust_jax.data.storage import atomic_write, check_out_file, path_inside
 from trust_jax.errors import InputError, unknown_name
-from trust_jax.evaluation.export_formats import FORMATS, MOT_LINE, Format, Frame
-from trust_jax.evaluation.pairing import LabelledRun, find_runs, footage_of_run, input_of, pair_runs
+from trust_jax.evaluation import pairing
+from trust_jax.evaluation.pairing import LabelledRun, input_of
 from trust_jax.options import ExportOptions as Options
 from trust_jax.runs import results
 from trust_jax.runs.folder import is_part_of_run
@@ -30,30 +32,31 @@ def export(folder: Path, out: Path, format_name: str, options: Options) -> dict[
     Returns:
         The number of boxes in each file written: `out`, or for several MOT runs `out/NAME.txt`.
     """
-    if format_name not in FORMATS:
-        raise unknown_name("format", format_name, FORMATS)
+    if format_name not in WRITERS:
+        raise unknown_name("format", format_name, WRITERS)
     if options.class_map or options.first_frame is not None:
         options.require_labels()
-    options = dataclasses.replace(options, boxes=options.boxes or FORMATS[format_name].boxes)
-    runs = find_runs(folder)
-    videos = _videos(folder, runs, options, unique_ids=format_name == "coco")
-    if FORMATS[format_name].holds_one_video and len(videos) > 1:
+    writer = WRITERS[format_name]
+    options = dataclasses.replace(options, boxes=options.boxes or writer.boxes)
+    runs = pairing.find_runs(folder)
+    videos = _videos(folder, runs, options, unique_ids=writer.needs_image_ids)
+    if writer.line and len(videos) > 1:
         files = {path_inside(out, f"{name}.txt"): frames for name, frames in videos.items()}
     else:
         files = {out: itertools.chain(*videos.values())}
     for path in files:
-        _check_destination(path, runs, options, is_named=path == out)
+        _check_destination(path, runs, options, None if path == out else writer.line)
 
-    counts = {path: _write(path, frames, FORMATS[format_name]) for path, frames in files.items()}
+    counts = {path: _write(path, frames, writer) for path, frames in files.items()}
     if options.boxes == "tracked" and not any(counts.values()):
         logger.warning("%s has no tracked box. --boxes=shown exports untracked ones.", folder)
     return counts
 
 
-def _write(path: Path, frames: Iterator[Frame], chosen: Format) -> int:
+def _write(path: Path, frames: Iterator[ExportFrame], writer: Writer) -> int:
     count = 0
 
-    def counted() -> Iterator[Frame]:
+    def counted() -> Iterator[ExportFrame]:
         nonlocal count
         for frame in frames:
             count += len(frame.boxes)
@@ -61,15 +64,16 @@ def _write(path: Path, frames: Iterator[Frame], chosen: Format) -> int:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
-        file.writelines(chosen.encode(counted()))
+        file.writelines(writer.write(counted()))
     return count
 
 
 def _videos(
     folder: Path, runs: list[Path], options: Options, *, unique_ids: bool
-) -> dict[str, Iterator[Frame]]:
+) -> dict[str, Iterator[ExportFrame]]:
     """Returns each run's frames, by the name of its video."""
-    paired = pair_runs(runs, options) if options.labels else []
+    label_set = pairing.chosen_labels(options) if options.labels else None
+    paired = pairing.pair_runs(runs, label_set, options.class_map) if label_set else []
     if unique_ids and len(runs) > 1 and not _have_own_image_ids(paired):
         raise InputError(
             f"The {len(runs)} runs in {folder} would share image ids. Export each by itself, or "
@@ -94,16 +98,16 @@ def _have_own_image_ids(runs: list[LabelledRun]) -> bool:
     return len(np.unique(ids)) == len(ids)
 
 
-def _unlabelled(folder: Path, video: str, options: Options) -> Iterator[Frame]:
+def _unlabelled(folder: Path, video: str, options: Options) -> Iterator[ExportFrame]:
     """Numbers images and classes from 1, as `load_recording` reads them back."""
     classes = list(enumerate(DetectManifest.read(folder).classes, start=1))
-    files = footage_of_run(folder).names or ()
+    files = pairing.video_info_of_run(folder).names or ()
     for number, boxes in enumerate(_chosen_boxes(folder, options)):
-        picture = (number < len(files) and files[number]) or _picture_name(video, number)
-        yield Frame(video, number, number + 1, picture, number + 1, classes, boxes)
+        file = (number < len(files) and files[number]) or _image_name(video, number)
+        yield ExportFrame(video, number, number + 1, file, number + 1, classes, boxes)
 
 
-def _labelled(run: LabelledRun, video: str, options: Options) -> Iterator[Frame]:
+def _labelled(run: LabelledRun, video: str, options: Options) -> Iterator[ExportFrame]:
     """Yields the frames and classes that the labels have, under their names and ids."""
     labels, label_of = run.alignment.labels, run.alignment.label_of
     ids = labels.class_ids or range(1, len(labels.class_names) + 1)
@@ -113,14 +117,14 @@ def _labelled(run: LabelledRun, video: str, options: Options) -> Iterator[Frame]
         if frame in places:
             tags = {key: column[places[frame]].tolist() for key, column in labels.tags.items()}
             number = tags["number"]
-            picture = tags.get("name") or tags.get("file") or _picture_name(run.clip, number)
-            # Other formats may count from 1 already, and the text formats are read from 0.
+            file = tags.get("name") or tags.get("file") or _image_name(run.clip, number)
+            # A text format's own number is kept. Others may count from 1, so theirs is not.
             mot_number = 1 + (frame if "image_id" in tags or "file" in tags else number)
             image_id = json.loads(tags["image_id"]) if "image_id" in tags else mot_number
             boxes = found[label_of[found["label"]] >= 0]
             boxes["label"] = label_of[boxes["label"]]
             boxes["box"] = run.alignment.in_label_pixels(boxes["box"], boxes["frame"])
-            yield Frame(video, number, mot_number, picture, image_id, classes, boxes)
+            yield ExportFrame(video, number, mot_number, file, image_id, classes, boxes)
 
 
 def _chosen_boxes(folder: Path, options: Options) -> Iterator[np.ndarray]:
@@ -132,19 +136,21 @@ def _chosen_boxes(folder: Path, options: Options) -> Iterator[np.ndarray]:
         yield boxes[boxes["track_id"] >= 0] if options.boxes == "tracked" else boxes
 
 
-def _picture_name(video: str, number: int) -> str:
+def _image_name(video: str, number: int) -> str:
     return f"{video}-{number + 1:07d}.jpg"  # As BDD100K names its frames.
 
 
-def _check_destination(path: Path, runs: list[Path], options: Options, *, is_named: bool) -> None:
-    """--overwrite replaces the file that --out names, but in a folder only earlier exports."""
+def _check_destination(
+    path: Path, runs: list[Path], options: Options, line: re.Pattern | None
+) -> None:
+    """Refuses to replace an input or, given the `line` of an export, any file of other lines."""
     own = [path] if is_part_of_run(path) else []
     is_image = path.suffix.lower() in IMAGE_SUFFIXES
     sources = [source for source in map(input_of, runs) if is_image or not source.is_dir()]
     check_not_input(path, [*own, *sources, *filter(None, [options.labels])])
-    if not is_named and path.is_file():
+    if line and path.is_file():
         with path.open("rb") as lines:
-            if not all(map(MOT_LINE.fullmatch, lines)):
+            if not all(map(line.fullmatch, lines)):
                 raise InputError(
                     f"{path} is not an earlier export. Move it, or choose another --out."
                 )

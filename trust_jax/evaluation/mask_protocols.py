@@ -14,12 +14,12 @@ from trust_jax.segmentation.steps import detailed_step, oracle_step
 from trust_jax.types import Image
 
 Item = TypeVar("Item")
-Stream = Iterable[tuple[Image, Mask]]
+LabelledStream = Iterable[tuple[Image, Mask]]
 
 
 def run_stream(
     state: State,
-    stream: Stream,
+    stream: LabelledStream,
     *,
     batch_size: int = 1,
     episodic: bool = False,
@@ -28,10 +28,10 @@ def run_stream(
     """Makes one pass, and returns the last state and the metrics.
 
     Args:
-        batch_size: Pictures to a step. They must have one size.
+        batch_size: Images to a step. They must have one size.
         episodic: Starts every step from the given state.
         true_share: An ORACLE experiment: this share of the pixels learn from their true labels.
-            Each picture is still predicted before they are used. With None, no label is seen.
+            Each image is still predicted before they are used. With None, no label is seen.
     """
     tally, latest = Tally(), state
     for images, labels in batches(stream, batch_size):
@@ -45,7 +45,7 @@ def run_stream(
 
 
 def run_continual(
-    state: State, streams: Sequence[Stream], rounds: int, **protocol: Any
+    state: State, streams: Sequence[LabelledStream], rounds: int, **protocol: Any
 ) -> Iterator[dict[str, Any]]:
     """Yields the metrics of each stream in each round. Nothing is reset or told of a change.
 
@@ -60,13 +60,13 @@ def shuffled(items: Sequence[Item], seed: int) -> list[Item]:
     return [items[index] for index in np.random.default_rng(seed).permutation(len(items))]
 
 
-def batches(stream: Stream, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields stacks of pictures and of labels. The last may be short."""
+def batches(stream: LabelledStream, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields stacks of images and of labels. The last may be short."""
     if size < 1:
         raise InputError(f"batch_size must be at least 1, not {size}.")
     pairs = iter(stream)
     while batch := list(itertools.islice(pairs, size)):
         images, labels = zip(*batch, strict=True)
         if len(shapes := {image.shape for image in images}) > 1:
-            raise InputError(f"A batch needs pictures of one size, not {sorted(shapes)}.")
+            raise InputError(f"A batch needs images of one size, not {sorted(shapes)}.")
         yield np.stack(images), np.stack(labels)

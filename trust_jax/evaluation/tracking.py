@@ -9,8 +9,10 @@ from jaxtyping import Float, Int
 from scipy.optimize import linear_sum_assignment
 from trackeval import metrics
 
+from trust_jax.data.formats.detections import xywh
 from trust_jax.data.labels.table import Labels, Role
-from trust_jax.evaluation.predictions import Alignment, Predictions, xywh
+from trust_jax.evaluation.alignment import Alignment
+from trust_jax.runs.results import BoxTable
 
 TrackCounts = Mapping[str, list[dict[str, Any]]]
 """TrackEval's results for one video: for each class, one entry for each of `_METRICS`."""
@@ -62,7 +64,7 @@ class ShownCounts(NamedTuple):
     found_objects: float
 
 
-class _Frame(NamedTuple):
+class _Overlaps(NamedTuple):
     """The objects of one class, the boxes that count for or against them, and their IoU."""
 
     true_ids: Int[np.ndarray, " objects"]
@@ -75,7 +77,7 @@ Threshold = float | Float[np.ndarray, " classes"]
 
 
 def count_shown(
-    alignment: Alignment, predictions: Predictions, threshold: Threshold
+    alignment: Alignment, predictions: BoxTable, threshold: Threshold
 ) -> dict[str, ShownCounts]:
     """Compares the boxes that reach `threshold`, tracked or not, with each class's labels."""
     counts, has_tracks = {}, alignment.labels.has_tracks
@@ -102,9 +104,7 @@ def count_shown(
     return counts
 
 
-def count_tracks(
-    alignment: Alignment, predictions: Predictions, threshold: Threshold
-) -> TrackCounts:
+def count_tracks(alignment: Alignment, predictions: BoxTable, threshold: Threshold) -> TrackCounts:
     """Compares the tracked boxes that reach `threshold` with the labelled tracks."""
     counts = {}
     for name, frames in _by_class(
@@ -140,8 +140,8 @@ def pooled_tracking(videos: Sequence[TrackCounts]) -> Tracking:
 
 
 def _by_class(
-    alignment: Alignment, predictions: Predictions, threshold: Threshold
-) -> Iterator[tuple[str, list[_Frame]]]:
+    alignment: Alignment, predictions: BoxTable, threshold: Threshold
+) -> Iterator[tuple[str, list[_Overlaps]]]:
     lowest = threshold[predictions.label] if isinstance(threshold, np.ndarray) else threshold
     shown = alignment(predictions.select(predictions.score >= lowest))
     for label in np.flatnonzero(alignment.requested).tolist():
@@ -149,7 +149,7 @@ def _by_class(
         yield shown.class_names[label], list(frames)
 
 
-def _frames(labels: Labels, label: int, found: Predictions) -> Iterator[_Frame]:
+def _frames(labels: Labels, label: int, found: BoxTable) -> Iterator[_Overlaps]:
     """Leaves out what TrackEval's MOTChallenge and KITTI readers do, for any format's labels.
 
     Those are boxes that match a distractor, and unmatched ones inside a region or too small.
@@ -171,7 +171,7 @@ def _frames(labels: Labels, label: int, found: Predictions) -> Iterator[_Frame]:
         matches, columns = _matched(overlap[~is_region])
         ignored[columns] = role[~is_region][matches] == Role.DISTRACTOR
         kept_ids = found.track_id[boxes][~ignored]
-        yield _Frame(true_id[truth][is_object], kept_ids, overlap[is_object][:, ~ignored])
+        yield _Overlaps(true_id[truth][is_object], kept_ids, overlap[is_object][:, ~ignored])
 
 
 def _matched(overlap: Float[np.ndarray, "labels boxes"]) -> tuple[np.ndarray, np.ndarray]:

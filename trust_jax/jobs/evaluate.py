@@ -11,13 +11,13 @@ from trust_jax.data.class_names import abridged
 from trust_jax.data.storage import printable
 from trust_jax.errors import InputError
 from trust_jax.evaluation.average_precision import Scorer
-from trust_jax.evaluation.pairing import LabelledRun, find_runs, pair_runs
-from trust_jax.evaluation.predictions import Predictions
+from trust_jax.evaluation.pairing import LabelledRun, chosen_labels, find_runs, pair_runs
 from trust_jax.evaluation.report import VideoResult, gains, summarise
 from trust_jax.evaluation.tracking import count_shown, count_tracks
 from trust_jax.options import EvaluateOptions
 from trust_jax.runs.folder import write_metrics
 from trust_jax.runs.manifest import DetectManifest
+from trust_jax.runs.results import BoxTable
 
 VERSION = 1
 
@@ -29,11 +29,12 @@ def evaluate(folder: Path, options: EvaluateOptions) -> dict[str, Any]:
     options.require_labels()
     runs = find_runs(folder)
     baseline_runs = find_runs(options.baseline) if options.baseline else []
-    videos = list(map(_score, pair_runs(runs, options)))
+    label_set = chosen_labels(options)
+    videos = list(map(_score, pair_runs(runs, label_set, options.class_map)))
     report = {"version": VERSION, **summarise(videos), "labels": printable(options.labels)}
     _explain_gaps(report, videos)
     if baseline_runs:
-        others = list(map(_score, pair_runs(baseline_runs, options)))
+        others = list(map(_score, pair_runs(baseline_runs, label_set, options.class_map)))
         _check_paired(videos, others, f"{folder} and {options.baseline}")
         report["baseline"] = str(options.baseline)
         clips = {video.name: video.clip for video in videos}
@@ -43,7 +44,7 @@ def evaluate(folder: Path, options: EvaluateOptions) -> dict[str, Any]:
 
 
 def _score(run: LabelledRun) -> VideoResult:
-    predictions, alignment = Predictions.from_folder(run.folder), run.alignment
+    predictions, alignment = BoxTable.from_folder(run.folder), run.alignment
     matches = Scorer(alignment).matches(predictions)
     thresholds = DetectManifest.read(run.folder).thresholds
     has_tracks = alignment.labels.has_tracks

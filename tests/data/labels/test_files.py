@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from trust_jax.data.labels.files import read_label_set, read_labels
+from experiments.clips import read_labels
+from trust_jax.data.formats.registry import read_label_set
 from trust_jax.data.labels.table import Role
 from trust_jax.errors import InputError
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tests.evaluation.scenes import scene_labels
-from trust_jax.data.labels.fitting import Footage, fit_labels
-from trust_jax.data.labels.table import FRACTIONS, Annotation, Image, Labels, Numbering
+from trust_jax.data.labels.fitting import VideoInfo, fit_labels
+from trust_jax.data.labels.table import FRACTIONS, AnnotatedImage, Annotation, Labels, Numbering
 from trust_jax.errors import InputError
 
-VIDEO = Footage(10, np.tile([400, 240], (10, 1)), fps=10)
+VIDEO = VideoInfo(10, np.tile([400, 240], (10, 1)), fps=10)
 CUT = VIDEO._replace(is_cut=True)
 ROBOFLOW = "a_mp4-{:04d}_jpg.rf.0a{:x}.jpg"
 
@@ -18,7 +18,7 @@ def images(pattern, numbers):
     return Labels.from_images(
         [],
         [
-            Image(pattern.format(n, i), (0, 0), [Annotation("", 0, "car", (i, 0, 50, 50))])
+            AnnotatedImage(pattern.format(n, i), (0, 0), [Annotation("", 0, "car", (i, 0, 50, 50))])
             for i, n in enumerate(numbers)
         ],
     )
@@ -42,10 +42,10 @@ def frames(labels, footage):
         (
             "{}_jpg.rf.0a{:x}.jpg",
             ["my-b", "c", "a"],
-            Footage(2, names=["a.jpg", "my b.JPG"]),
+            VideoInfo(2, names=["a.jpg", "my b.JPG"]),
             [1, 0],
         ),
-        ("0123abcd-{}.jpg", "ba", Footage(2, names=["a.png", "b.png"]), [1, 0]),
+        ("0123abcd-{}.jpg", "ba", VideoInfo(2, names=["a.png", "b.png"]), [1, 0]),
     ],
 )
 def test_file_names_give_the_frames(pattern, numbers, footage, expected):
@@ -63,7 +63,7 @@ def test_file_names_give_the_frames(pattern, numbers, footage, expected):
         ("{}.jpg", [0, 40, 80], VIDEO, "numbered 0 to 80"),
         ("{}.jpg", "abcdefghij", VIDEO, "do not count the frames"),
         ("{}.jpg", ["a_0", "b_1"], VIDEO, "of one video"),
-        ("{}.jpg", [0, 1], Footage(2, names=["a.jpg", "b.jpg"]), "'0.jpg'.*'a.jpg'"),
+        ("{}.jpg", [0, 1], VideoInfo(2, names=["a.jpg", "b.jpg"]), "'0.jpg'.*'a.jpg'"),
     ],
 )
 def test_names_that_settle_nothing_are_refused(pattern, numbers, footage, message):
@@ -81,7 +81,7 @@ def test_numbers_from_1_need_the_videos_length_to_agree():
     labels = dataclasses.replace(labels, numbering=Numbering.FROM_0_OR_1)
     assert fit_labels(labels, VIDEO).frames.tolist() == [*range(10)]
     with pytest.raises(InputError, match="--first_frame=1"):
-        fit_labels(labels, Footage(11))
+        fit_labels(labels, VideoInfo(11))
 
 
 def test_labels_of_another_length_or_rate():
@@ -93,9 +93,9 @@ def test_labels_of_another_length_or_rate():
     by_time = fit_labels(dataclasses.replace(labels, fps=20), VIDEO)
     assert by_time.tags["number"].tolist() == [*range(0, 20, 2)]
     with pytest.raises(InputError, match="cover 20 frames"):
-        fit_labels(labels, Footage(10, ends_at_last_box=True))
+        fit_labels(labels, VideoInfo(10, ends_at_last_box=True))
     assert len(fit_labels(labels, CUT).frames) == 10
-    assert len(fit_labels(labels, Footage(18, ends_at_last_box=True)).frames) == 20
+    assert len(fit_labels(labels, VideoInfo(18, ends_at_last_box=True)).frames) == 20
 
 
 def test_labels_of_another_size():
@@ -105,12 +105,12 @@ def test_labels_of_another_size():
     with pytest.raises(InputError, match="outside the frames of 200x120"):
         fit_labels(labels, VIDEO._replace(sizes=VIDEO.sizes // 2))
     with pytest.raises(InputError, match="--image_size"):
-        fit_labels(labels.with_size(FRACTIONS), Footage(10))
+        fit_labels(labels.with_size(FRACTIONS), VideoInfo(10))
 
 
 def test_coco_results_must_agree_with_the_labels_on_image_ids():
     labels = scene_labels(10)
     labels = dataclasses.replace(labels, tags={"image_id": labels.frames.astype(str)})
-    assert len(fit_labels(labels, Footage(10, first_image_id=0)).frames) == 10
+    assert len(fit_labels(labels, VideoInfo(10, first_image_id=0)).frames) == 10
     with pytest.raises(InputError, match="--coco_labels"):
-        fit_labels(labels, Footage(9, first_image_id=1))
+        fit_labels(labels, VideoInfo(9, first_image_id=1))

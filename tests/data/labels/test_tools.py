@@ -5,12 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from trust_jax.data.labels.files import read_label_set, read_labels
-from trust_jax.data.labels.fitting import Footage, fit_labels
+from experiments.clips import read_labels
+from trust_jax.data.formats.registry import read_label_set
+from trust_jax.data.labels.fitting import VideoInfo, fit_labels
 from trust_jax.errors import InputError
-from trust_jax.evaluation.predictions import Alignment
+from trust_jax.evaluation.alignment import Alignment
 
-FOOTAGE = Footage(6, np.tile([200, 100], (6, 1)), fps=10)
+VIDEO_INFO = VideoInfo(6, np.tile([200, 100], (6, 1)), fps=10)
 LEFT = {frame: 10 + 20 * frame for frame in range(5)}  # Each box is 40x50, from row 20.
 HASHES = "cfcd2084", "c4ca4238", "12345678", "eccbc87e", "a87ff679", "e4da3b7f"
 
@@ -139,7 +140,7 @@ def write(folder, files):
 
 @pytest.mark.parametrize("tool", EXPORTS)
 def test_each_tools_export_gives_the_scene(tmp_path, tool):
-    labels = fit_labels(read_labels(write(tmp_path, EXPORTS[tool])), FOOTAGE)
+    labels = fit_labels(read_labels(write(tmp_path, EXPORTS[tool])), VIDEO_INFO)
     assert (labels.frames.tolist(), labels.frame.tolist()) == ([*range(6)], [*LEFT])
     assert {labels.class_names[label] for label in labels.label} == {"car"}
     np.testing.assert_allclose(labels.box, [(x, 20, x + 40, 70) for x in LEFT.values()])
@@ -150,7 +151,9 @@ def test_a_cvat_job_covers_only_its_own_frames(tmp_path):
     meta = (
         "<start_frame>2</start_frame><stop_frame>4</stop_frame><frame_filter>step=2</frame_filter>"
     )
-    labels = fit_labels(read_labels(write(tmp_path, {"a.xml": cvat_video((2, 4), meta)})), FOOTAGE)
+    labels = fit_labels(
+        read_labels(write(tmp_path, {"a.xml": cvat_video((2, 4), meta)})), VIDEO_INFO
+    )
     assert labels.frames.tolist() == labels.frame.tolist() == [2, 4]
 
 
@@ -164,11 +167,11 @@ def test_yolo_classes_are_not_named_by_a_list_that_merely_lies_near(tmp_path):
     write(tmp_path, {"classes.txt": "car\nbus", **each_image("yolo/{0}.txt", yolo)})
     labels = read_labels(tmp_path / "yolo")
     with pytest.raises(InputError, match=r"YOLO.*classes\.txt"):
-        Alignment(labels, ["car"], FOOTAGE)
-    assert Alignment(labels, ["car"], FOOTAGE, {"car": "1"}).requested.all()
+        Alignment(labels, ["car"], VIDEO_INFO)
+    assert Alignment(labels, ["car"], VIDEO_INFO, {"car": "1"}).requested.all()
 
 
 def test_yolo_labels_of_padded_images_are_refused(tmp_path):
     readme = {"README.roboflow.txt": "* Resize to 640x640 (Fit (black edges))"}
     with pytest.raises(InputError, match=r"640x640.*200x100"):
-        fit_labels(read_labels(write(tmp_path, EXPORTS["Roboflow YOLO"] | readme)), FOOTAGE)
+        fit_labels(read_labels(write(tmp_path, EXPORTS["Roboflow YOLO"] | readme)), VIDEO_INFO)

@@ -1,1 +1,1 @@
-"""Ground-truth boxes: one type, and a reader for each format that data sets come in."""
+"""Ground-truth boxes, and how they are lined up with the frames that a detector saw."""

@@ -1,11 +1,10 @@
-"""Lines labels up with the frames that a detector saw: by evidence, or not at all."""
+"""Lines labels up with the frames that a detector saw, and refuses where that is ambiguous."""
 
 import dataclasses
 import json
 import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ _BY_NUMBER = "To pair them by number all the same, pass --first_frame with the v
 logger = logging.getLogger(__name__)
 
 
-class Footage(NamedTuple):
+class VideoInfo(NamedTuple):
     """What is known of the frames that a run or a recording covers.
 
     Attributes:
@@ -39,7 +38,7 @@ class Footage(NamedTuple):
     """
 
     num_frames: int
-    sizes: Float[np.ndarray, "frames 2"] | None = None
+    sizes: Float[np.ndarray, "frames 2"] | list[list[int]] | None = None
     names: Sequence[str] | None = None
     fps: float = 0
     is_cut: bool = False
@@ -47,48 +46,42 @@ class Footage(NamedTuple):
     ends_at_last_box: bool = False
     first_image_id: int | None = None
 
-    def read_from(self, source: Path) -> "Footage":
-        """Adds what the kind of input implies. Anyone's recording may be just part of a video."""
-        if source.suffix.lower() in (".csv", ".json", ".txt"):  # Its rate may be a guess.
-            return self._replace(fps=0, ends_at_last_box=True)
-        return self._replace(is_whole=not self.is_cut and source.suffix.lower() != ".npz")
 
-
-def fit_labels(labels: Labels, footage: Footage) -> Labels:
-    """Returns the labels of the footage's frames, under its numbers.
+def fit_labels(labels: Labels, video: VideoInfo) -> Labels:
+    """Returns the labels of the video's frames, under its numbers.
 
     Their boxes stay in the labels' own pixels, which an export must use. Where those are not the
-    footage's, the tag "scale" has the factors from the footage's to theirs.
+    video's, the tag "scale" has the factors from the video's to theirs.
     """
     if labels.numbering is not Numbering.CHOSEN:
-        labels = _paired_frames(labels, footage)
-        _check_image_ids(labels, footage.first_image_id)
+        labels = _paired_frames(labels, video)
+        _check_image_ids(labels, video.first_image_id)
     if labels.covers_video:
-        labels = _extended(labels, footage.num_frames)
-    if not (labels.frames < footage.num_frames).any():
+        labels = _extended(labels, video.num_frames)
+    if not (labels.frames < video.num_frames).any():
         raise InputError(
-            f"None of the {footage.num_frames} frames that ran is labelled. If the labels "
+            f"None of the {video.num_frames} frames that ran is labelled. If the labels "
             "number the video's first frame otherwise than 0, pass --first_frame."
         )
-    if footage.is_cut or not footage.ends_at_last_box:
-        labels = labels.select(labels.frames < footage.num_frames)
-    return _paired_sizes(labels, footage)
+    if video.is_cut or not video.ends_at_last_box:
+        labels = labels.select(labels.frames < video.num_frames)
+    return _paired_sizes(labels, video)
 
 
-def _paired_frames(labels: Labels, footage: Footage) -> Labels:
-    if footage.names and "file" in labels.tags:
-        if (named := labels.matching_files(footage.names)) is labels:
+def _paired_frames(labels: Labels, video: VideoInfo) -> Labels:
+    if video.names and "file" in labels.tags:
+        if (named := labels.matching_files(video.names)) is labels:
             raise InputError(
                 f"No labelled image, such as {labels.names[0]!r}, is among those that ran, such as "
-                f"{footage.names[0]!r}. {_BY_NUMBER}"
+                f"{video.names[0]!r}. {_BY_NUMBER}"
             )
-        if (missing := len(labels.frames) - len(named.frames)) and not footage.is_cut:
+        if (missing := len(labels.frames) - len(named.frames)) and not video.is_cut:
             logger.warning("%d labelled images are not among those that ran.", missing)
         return named
     if labels.numbering is Numbering.FILE_NAMES:
-        labels = labels.renumbered(_frames_from_names(labels.names, footage))
+        labels = labels.renumbered(_frames_from_names(labels.names, video))
     elif labels.numbering is Numbering.FROM_0_OR_1:
-        if footage.is_cut or labels.frames[-1] != footage.num_frames:
+        if video.is_cut or labels.frames[-1] != video.num_frames:
             raise InputError(
                 "The labels number their frames from 1. Pass --first_frame=1 if that is the "
                 "video's first frame, or --first_frame=0 if the first is unlabelled."
@@ -96,22 +89,22 @@ def _paired_frames(labels: Labels, footage: Footage) -> Labels:
         labels = labels.renumbered(labels.frames - 1)
 
     span = int(labels.frames.max(initial=-1)) + 1
-    if abs(span - footage.num_frames) <= _SPARE_FRAMES:
+    if abs(span - video.num_frames) <= _SPARE_FRAMES:
         return labels
-    if labels.fps and footage.fps and not footage.names:
-        ratio = footage.fps / labels.fps
-        if abs(span * ratio - footage.num_frames) <= _SPARE_FRAMES * max(ratio, 1):
+    if labels.fps and video.fps and not video.names:
+        ratio = video.fps / labels.fps
+        if abs(span * ratio - video.num_frames) <= _SPARE_FRAMES * max(ratio, 1):
             return _at_rate(labels, ratio)
         if not math.isclose(ratio, 1, rel_tol=0.01):
             raise InputError(
                 f"The labels count {span} frames at {labels.fps:g} a second, but "
-                f"{footage.num_frames} ran at {footage.fps:g}. {_BY_NUMBER}"
+                f"{video.num_frames} ran at {video.fps:g}. {_BY_NUMBER}"
             )
-    if span > footage.num_frames and not footage.is_cut:
-        mismatch = f"The labels cover {span} frames, but the input has {footage.num_frames}"
-        if footage.is_whole or (footage.ends_at_last_box and footage.num_frames < 0.9 * span):
+    if span > video.num_frames and not video.is_cut:
+        mismatch = f"The labels cover {span} frames, but the input has {video.num_frames}"
+        if video.is_whole or (video.ends_at_last_box and video.num_frames < 0.9 * span):
             raise InputError(f"{mismatch}. Are they of another video or rate? {_BY_NUMBER}")
-        outcome = "count as empty" if footage.ends_at_last_box else "are left out"
+        outcome = "count as empty" if video.ends_at_last_box else "are left out"
         logger.warning("%s. The later ones %s.", mismatch, outcome)
     return labels
 
@@ -127,7 +120,7 @@ def _check_image_ids(labels: Labels, first: int | None) -> None:
             )
 
 
-def _frames_from_names(names: list[str], footage: Footage) -> Int[np.ndarray, " frames"]:
+def _frames_from_names(names: list[str], video: VideoInfo) -> Int[np.ndarray, " frames"]:
     """The counter in a name may start at 0 or 1, and may count frames or samples of them."""
     if (counters := file_names.numbers_in(names)) is None:
         raise InputError(
@@ -135,24 +128,24 @@ def _frames_from_names(names: list[str], footage: Footage) -> Int[np.ndarray, " 
             "do not count the frames of one video. Run `detect` on the labelled images, or pass "
             "--first_frame=0 if the frames are in the order of these names."
         )
-    numbers, count = np.array(counters), footage.num_frames
+    numbers, count = np.array(counters), video.num_frames
     first, last = min(counters), max(counters)
     if len(set(counters)) < len(counters):
         return numbers  # For `renumbered` to name the repeated one.
-    if len(numbers) == count and not footage.is_cut:
+    if len(numbers) == count and not video.is_cut:
         return np.argsort(np.argsort(numbers))
-    if first == 1 and last == count and not footage.is_cut:
+    if first == 1 and last == count and not video.is_cut:
         return numbers - 1
 
     is_sampled_by_tool = any(file_names.ROBOFLOW_SUFFIX.search(file_names.stem(n)) for n in names)
     if is_sampled_by_tool:
-        is_certain = last == count - 1 and not footage.is_cut
+        is_certain = last == count - 1 and not video.is_cut
     elif all(map(file_names.CVAT_FRAME.fullmatch, names)):
         is_certain = first != 1
     else:  # Numbers without gaps could count every second frame, or fewer, if those would fit.
         has_gaps = last >= len(numbers)
         is_certain = first == 0 and (has_gaps or last >= count / 2)
-    if not is_certain or (last >= count + _SPARE_FRAMES and not footage.is_cut):
+    if not is_certain or (last >= count + _SPARE_FRAMES and not video.is_cut):
         raise InputError(
             f"The labelled images, such as {names[0]!r}, are numbered {first} to {last}, which "
             f"does not settle which of the {count} frames they are. Run `detect` on those images "
@@ -178,16 +171,16 @@ def _extended(labels: Labels, num_frames: int) -> Labels:
     return dataclasses.replace(labels, frames=frames, tags=tags, sizes=labels.sizes[like])
 
 
-def _paired_sizes(labels: Labels, footage: Footage) -> Labels:
+def _paired_sizes(labels: Labels, video: VideoInfo) -> Labels:
     are_fractions = (labels.sizes == FRACTIONS).all()
-    if footage.sizes is None:
+    if video.sizes is None:
         if are_fractions:
             raise InputError(
                 "The labels are in fractions of the image, whose size the run does not hold. "
                 "Run `detect` again, with --image_size for a file of detections."
             )
         return labels
-    seen = np.take(footage.sizes, labels.frames, axis=0, mode="clip").astype(float)
+    seen = np.take(video.sizes, labels.frames, axis=0, mode="clip").astype(float)
     if are_fractions:
         return labels.resized(seen)
 
@@ -202,19 +195,15 @@ def _paired_sizes(labels: Labels, footage: Footage) -> Labels:
             "or keep Roboflow's README.roboflow.txt with the labels."
         )
     place = np.searchsorted(labels.frames, labels.frame)
-    is_outside = (labels.box[:, :2] >= (seen * scale)[place]).any(axis=1)[
-        labels.role == Role.OBJECT
-    ]
+    starts_outside = (labels.box[:, :2] >= (seen * scale)[place]).any(axis=1)
+    is_outside = starts_outside[labels.role == Role.OBJECT]
     if is_outside.sum() > len(is_outside) / 10:
         raise InputError(
             f"The labelled boxes reach to {_spelled(labels.box[:, 2:].max(axis=0))}, and many lie "
             f"outside the frames of {_spelled(seen[0])}. Run `detect` on the video as labelled."
         )
-    return (
-        labels
-        if is_same.all()
-        else dataclasses.replace(labels, tags={**labels.tags, "scale": scale})
-    )
+    tags = labels.tags if is_same.all() else {**labels.tags, "scale": scale}
+    return dataclasses.replace(labels, tags=tags)
 
 
 def _spelled(size: Float[np.ndarray, " 2"]) -> str:

@@ -69,7 +69,7 @@ class Annotation(NamedTuple):
     role: Role = Role.OBJECT
 
 
-class Image(NamedTuple):
+class AnnotatedImage(NamedTuple):
     """A labelled image that is known only by its file's name. A size of 0 is unknown."""
 
     file: str
@@ -123,6 +123,8 @@ class Labels:
         class_names: Sequence[str],
         annotations: Iterable[Annotation],
         frames: Mapping[int, Mapping[str, str]] | range | None = None,
+        sizes: ArrayLike = 0,
+        **facts: Any,
     ) -> Self:
         """Checks and tabulates a reader's boxes.
 
@@ -131,6 +133,8 @@ class Labels:
                 Spellings of one are merged.
             annotations: In any order.
             frames: The labelled frames, or each one's tags. By default, all up to the last box.
+            sizes: One width and height for all frames, or one for each in ascending order.
+            facts: The attributes from `class_ids` on, where the format knows them.
         """
         annotations = sorted(annotations, key=lambda annotation: annotation.frame)
         found = sorted({a.class_name for a in annotations if a.class_name is not None})
@@ -141,7 +145,9 @@ class Labels:
         track_index: dict[Hashable, int] = {}
         integers, boxes = [], []
         for place, frame, name, box, track, role in annotations:
-            _check_box(place, frame, box)
+            frame_range(frame, frame + 1, place)
+            if not (all(map(math.isfinite, box)) and box[0] <= box[2] and box[1] <= box[3]):
+                raise InputError(f"{place}: the box with corners {list(box)} has no valid size.")
             if frames is not None and frame not in frames:
                 raise InputError(f"{place}: the box lies outside the frames that are declared.")
             track_id = -1 if track is None else track_index.setdefault(track, len(track_index))
@@ -156,20 +162,20 @@ class Labels:
         if isinstance(frames, Mapping):
             keys = sorted({key for frame_tags in frames.values() for key in frame_tags})
             tags |= {key: np.array([frames[n].get(key, "") for n in numbers]) for key in keys}
-        corners, sizes = np.array(boxes, np.float64).reshape(-1, 4), np.zeros((len(numbers), 2))
+        box_corners, unknown = np.array(boxes, float).reshape(-1, 4), np.zeros((len(numbers), 2))
+        columns = box_frames, box_corners, labels, track_ids, roles
         names = tuple(spellings[key] for key in order)
-        return cls(names, numbers, tags, sizes, box_frames, corners, labels, track_ids, roles)
+        return cls(names, numbers, tags, unknown, *columns, **facts).with_size(sizes)
 
     @classmethod
-    def from_images(cls, class_names: Sequence[str], images: Sequence[Image]) -> Self:
+    def from_images(cls, class_names: Sequence[str], images: Sequence[AnnotatedImage]) -> Self:
         """Tabulates images that have names but no frame numbers."""
         ranks = file_names.ranks([image.file for image in images])
         ranked = dict(sorted(zip(ranks, images, strict=True)))
         boxes = [a._replace(frame=n) for n, image in ranked.items() for a in image.annotations]
         tags = {frame: {"file": image.file} for frame, image in ranked.items()}
-        labels = cls.from_annotations(class_names, boxes, tags)
-        sized = labels.with_size([image.size for image in ranked.values()] or 0)
-        return dataclasses.replace(sized, numbering=Numbering.FILE_NAMES)
+        sizes = [image.size for image in ranked.values()] or 0
+        return cls.from_annotations(class_names, boxes, tags, sizes, numbering=Numbering.FILE_NAMES)
 
     @property
     def has_tracks(self) -> bool:
@@ -258,6 +264,10 @@ def interpolated(start: Annotation, end: Annotation) -> list[Annotation]:
     return [start._replace(frame=n, box=tuple(box)) for n, box in zip(frames, boxes, strict=True)]
 
 
+def corners(left: float, top: float, width: float, height: float) -> Box:
+    return left, top, left + width, top + height
+
+
 def bounds(xs: Sequence[float], ys: Sequence[float]) -> Box:
     """Returns the box around a polygon."""
     return min(xs), min(ys), max(xs), max(ys)
@@ -267,18 +277,11 @@ def rotated(box: Box, degrees: float, pivot: tuple[float, float]) -> Box:
     """Returns the upright box around one that is turned clockwise about `pivot`."""
     if not degrees:
         return box
-    corners = np.array([complex(x, y) for x in box[::2] for y in box[1::2]]) - complex(*pivot)
-    turned = corners * np.exp(1j * math.radians(degrees)) + complex(*pivot)
+    points = np.array([complex(x, y) for x in box[::2] for y in box[1::2]]) - complex(*pivot)
+    turned = points * np.exp(1j * math.radians(degrees)) + complex(*pivot)
     return bounds(turned.real.tolist(), turned.imag.tolist())
 
 
 def _ascending(numbers: Int[np.ndarray, " n"]) -> Int[np.ndarray, " kept"]:
     order = np.argsort(numbers, kind="stable")
     return order[numbers[order] >= 0]
-
-
-def _check_box(place: str, frame: int, box: Sequence[float]) -> None:
-    """Refuses a frame number out of range, and corners that are not finite or not in order."""
-    frame_range(frame, frame + 1, place)
-    if not (all(map(math.isfinite, box)) and box[0] <= box[2] and box[1] <= box[3]):
-        raise InputError(f"{place}: the box with corners {list(box)} has no valid size.")

@@ -15,6 +15,8 @@ from numpy.typing import ArrayLike
 
 from trust_jax.data import npz
 from trust_jax.data.class_names import check_encodable, spelled_as
+from trust_jax.data.formats.detections import Hints, padded
+from trust_jax.data.formats.registry import DETECTION_SUFFIXES, read_detections
 from trust_jax.data.recording import schema
 from trust_jax.data.storage import check_version
 from trust_jax.errors import InputError
@@ -31,7 +33,6 @@ from trust_jax.types import (
 ROW_FIELDS = ("boxes", "scores", "class_probs", "features")
 """The fields of `FrameOutputs` that have a row per query."""
 
-_DETECTION_FILE_SUFFIXES = (".csv", ".json", ".txt")
 _IN_MEMORY_BYTES = 2**25  # Smaller recordings are decompressed once, not at every replay.
 _CHECK_BLOCK_VALUES = 2**22
 _DAY = 86_400.0
@@ -153,7 +154,7 @@ def _among(
 
 def is_recording(path: Path) -> bool:
     """Returns whether `path` is named like something that `load_recording` reads."""
-    return path.suffix.lower() in (".npz", *_DETECTION_FILE_SUFFIXES) and not path.is_dir()
+    return path.suffix.lower() in (".npz", *DETECTION_SUFFIXES) and not path.is_dir()
 
 
 def load_recording(
@@ -172,27 +173,27 @@ def load_recording(
         path: An `.npz` may come from `trust-jax record`, or from any detector by `numpy.savez`.
         score_scale: How to read the scores. By default it is what the file says or, failing
             that, what its scores suggest.
-        fps: Spaces the frames evenly at this rate, whatever the file says.
-        classes: Names for a det.txt's or COCO file's classes. For an `.npz`, those to keep.
-        image_size: Width and height, whatever the file says.
-        labels: The COCO label file whose ids a COCO results file uses.
-        first_frame: The number that a det.txt or COCO results file gives the first frame.
+        fps: Spaces the frames evenly at this rate. By default it is the file's, or that of its
+            seqinfo.ini or `labels`, else 30.
+        classes: For an `.npz`, the classes to keep. Otherwise their names: a det.txt has one,
+            "pedestrian". COCO results take them in the order of their category ids, or from
+            `labels`, or else use the ids.
+        image_size: Width and height. By default they are found like `fps`, else from the boxes.
+        labels: The COCO file whose image and category ids the results use. Without it, image
+            ids are frame numbers.
+        first_frame: The number that the file, or `labels`, gives the video's first frame. By
+            default it is 1 in a det.txt and 0 in `labels`. For image ids it is 1 unless one is 0.
     """
-    if Path(path).suffix.lower() in _DETECTION_FILE_SUFFIXES:
-        from trust_jax.data.detection_files import read_detection_file  # It imports this module.
-
-        loaded = read_detection_file(
-            path,
-            classes=classes,
-            image_size=image_size,
-            fps=fps,
-            labels=labels,
-            first_frame=first_frame,
+    if (path := Path(path)).suffix.lower() in DETECTION_SUFFIXES:
+        file = read_detections(path, Hints(classes, Path(labels) if labels else None, first_frame))
+        file = file._replace(image_size=image_size or file.image_size, fps=fps or file.fps)
+        return dataclasses.replace(
+            _build(padded(file, path), score_scale, str(path)),
+            has_image_size=file.image_size is not None,
+            first_image_id=file.first_image_id,
         )
-        spec = dataclasses.replace(loaded.spec, score_scale=score_scale or loaded.spec.score_scale)
-        return dataclasses.replace(loaded, spec=spec)
 
-    arrays = _stored_arrays(Path(path), prefer_spool=False)
+    arrays = _stored_arrays(path, prefer_spool=False)
     if fps is not None:
         arrays["fps"] = np.asarray(fps)
         arrays.pop("time", None)

@@ -1,43 +1,27 @@
 """Label Studio's own JSON: tasks that are images, or videos whose boxes have keyframes."""
 
 import collections
-import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from trust_jax.data.labels import file_names
-from trust_jax.data.labels.source import Source
-from trust_jax.data.labels.table import (
-    FRACTIONS,
-    Annotation,
-    Box,
-    Image,
-    Labels,
-    bounds,
-    class_name,
-    frame_range,
-    interpolated,
-    rotated,
-)
+from trust_jax.data.formats.parsed_file import ParsedFile
+from trust_jax.data.labels import file_names, table
+from trust_jax.data.labels.table import AnnotatedImage, Annotation, Box, Labels, class_name
 from trust_jax.errors import InputError
 
 _Fields = Mapping[str, Any]
 
 
-def recognises(source: Source) -> bool:
-    return any(
-        isinstance(task, dict) and "data" in task and "annotations" in task
-        for task in _tasks(source)[:1]
-    )
-
-
-def read(source: Source) -> dict[str, Labels]:
+def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
+    tasks = source.json if isinstance(source.json, list) else [source.json]
+    if not (tasks and isinstance(tasks[0], dict) and {"data", "annotations"} <= tasks[0].keys()):
+        return None
     images, videos = [], {}
-    for task in _tasks(source):
+    for task in tasks:
         if not (done := [entry for entry in task["annotations"] if not entry.get("was_cancelled")]):
-            continue  # Nobody has labelled it, which is not to say that it is empty.
+            continue  # An unlabelled task is not an empty image, so it is not scored.
         chosen = max(done, key=lambda e: (bool(e.get("ground_truth")), e.get("updated_at") or ""))
         file, regions = _file_name(task["data"], source.path), _regions(chosen["result"])
         place = f"{source.path}, {file}"
@@ -52,10 +36,6 @@ def read(source: Source) -> dict[str, Labels]:
     # A class that one video lacks was still labelled in it.
     names = [_class_of(track, place) for tracks, place in videos.values() for track in tracks]
     return {name: _video(names, *video) for name, video in videos.items()}
-
-
-def _tasks(source: Source) -> list[Any]:
-    return source.json if isinstance(source.json, list) else [source.json]
 
 
 def _file_name(data: _Fields, path: Path) -> str:
@@ -86,16 +66,18 @@ def _box(shape: _Fields, width: float, height: float) -> Box:
     across, down = width / 100, height / 100
     if "points" in shape:
         xs, ys = zip(*shape["points"], strict=True)
-        return bounds([float(x) * across for x in xs], [float(y) * down for y in ys])
+        return table.bounds([float(x) * across for x in xs], [float(y) * down for y in ys])
     x, y = float(shape["x"]) * across, float(shape["y"]) * down
-    box = bounds([x, x + float(shape["width"]) * across], [y, y + float(shape["height"]) * down])
-    return rotated(box, float(shape.get("rotation") or 0), (x, y))
+    box = table.bounds(
+        [x, x + float(shape["width"]) * across], [y, y + float(shape["height"]) * down]
+    )
+    return table.rotated(box, float(shape.get("rotation") or 0), (x, y))
 
 
-def _image(file: str, regions: list[dict[str, Any]], place: str) -> Image:
+def _image(file: str, regions: list[dict[str, Any]], place: str) -> AnnotatedImage:
     shapes = [region for region in regions if "height" in region or "points" in region]
     size = next(((float(s["original_width"]), float(s["original_height"])) for s in shapes), (0, 0))
-    return Image(
+    return AnnotatedImage(
         file, size, [Annotation(place, 0, _class_of(s, place), _box(s, *size)) for s in shapes]
     )
 
@@ -104,24 +86,23 @@ def _video(class_names: list[str], tracks: list[dict[str, Any]], place: str) -> 
     keyframes = [key for track in tracks for key in track["sequence"]]
     last, time = max((int(key["frame"]), float(key.get("time") or 0)) for key in keyframes)
     length = max(last, *(int(track.get("framesCount") or 0) for track in tracks))
-    frames = frame_range(0, length, place)
+    frames = table.frame_range(0, length, place)
     boxes = [box for i, track in enumerate(tracks) for box in _track(track, i, length, place)]
-    labels = Labels.from_annotations(class_names, boxes, frames).with_size(FRACTIONS)
-    # It counts frames at the project's frameRate, which is 24 unless set, and not the video's.
-    return dataclasses.replace(labels, fps=last / time if time else 0)
+    # Label Studio counts frames at the project's frameRate, 24 by default, not the video's.
+    fps = last / time if time else 0
+    return Labels.from_annotations(class_names, boxes, frames, table.FRACTIONS, fps=fps)
 
 
 def _track(track: _Fields, identity: int, length: int, place: str) -> Iterator[Annotation]:
     """An enabled keyframe leads on to the next, or stays until the end. Frames count from 1."""
-    keys, name = (
-        sorted(track["sequence"], key=lambda key: int(key["frame"])),
-        _class_of(track, place),
-    )
+    keys = sorted(track["sequence"], key=lambda key: int(key["frame"]))
+    name = _class_of(track, place)
     if any(float(key.get("rotation") or 0) for key in keys):
         raise InputError(f"{place} has a rotated box, but not the video's shape. Set it upright.")
     boxes = [
-        Annotation(place, int(k["frame"]) - 1, name, _box(k, *FRACTIONS), identity) for k in keys
+        Annotation(place, int(k["frame"]) - 1, name, _box(k, *table.FRACTIONS), identity)
+        for k in keys
     ]
     for index, (key, box) in enumerate(zip(keys, boxes, strict=True)):
         following = boxes[index + 1] if index + 1 < len(boxes) else box._replace(frame=length)
-        yield from interpolated(box, following) if key.get("enabled", True) else [box]
+        yield from table.interpolated(box, following) if key.get("enabled", True) else [box]

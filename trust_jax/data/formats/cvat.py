@@ -4,30 +4,18 @@ import itertools
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from trust_jax.data.labels import file_names
-from trust_jax.data.labels.source import Source
-from trust_jax.data.labels.table import (
-    Annotation,
-    Box,
-    Image,
-    Labels,
-    bounds,
-    class_name,
-    frame_range,
-    interpolated,
-    rotated,
-)
+from trust_jax.data.formats.parsed_file import ParsedFile
+from trust_jax.data.labels import file_names, table
+from trust_jax.data.labels.table import AnnotatedImage, Annotation, Box, Labels, class_name
 from trust_jax.errors import InputError
 
 _SHAPES = ("box", "polygon", "ellipse", "mask")
 """Those with an area. Points, lines, skeletons and tags are no objects to detect."""
 
 
-def recognises(source: Source) -> bool:
-    return source.xml.tag == "annotations"
-
-
-def read(source: Source) -> dict[str, Labels]:
+def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
+    if source.xml.tag != "annotations":
+        return None
     root, path = source.xml, source.path
     has_images = root.find("image") is not None
     is_video = not has_images or root.find("meta//original_size") is not None
@@ -47,12 +35,11 @@ def read(source: Source) -> dict[str, Labels]:
     first = int(root.findtext("meta//start_frame") or 0)
     last = root.findtext("meta//stop_frame") or max((a.frame for a in annotations), default=-1)
     size = [float(root.findtext(f"meta//original_size/{key}") or 0) for key in ("width", "height")]
-    frames = frame_range(first, int(last) + 1, str(path))[::step]
-    labels = Labels.from_annotations(names, annotations, frames)
-    return {"": labels.with_size(size)}
+    frames = table.frame_range(first, int(last) + 1, str(path))[::step]
+    return {"": Labels.from_annotations(names, annotations, frames, size)}
 
 
-def _image(image: Element, path: Path) -> Image:
+def _image(image: Element, path: Path) -> AnnotatedImage:
     name = file_names.base_name(image.attrib["name"])
     place = f"{path}, image {name}"
     annotations = [
@@ -60,7 +47,9 @@ def _image(image: Element, path: Path) -> Image:
         for shape in image
         if shape.tag in _SHAPES
     ]
-    return Image(name, (float(image.get("width", 0)), float(image.get("height", 0))), annotations)
+    return AnnotatedImage(
+        name, (float(image.get("width", 0)), float(image.get("height", 0))), annotations
+    )
 
 
 def _track(track: Element, step: int, path: Path) -> list[Annotation]:
@@ -72,7 +61,7 @@ def _track(track: Element, step: int, path: Path) -> list[Annotation]:
         annotation
         for shape, key, following in zip(shapes, keys, [*keys[1:], None], strict=False)
         if shape.get("outside") != "1"
-        for annotation in (interpolated(key, following)[::step] if following else [key])
+        for annotation in (table.interpolated(key, following)[::step] if following else [key])
     ]
 
 
@@ -82,7 +71,7 @@ def _box(shape: Element) -> Box:
 
     if shape.tag == "polygon":
         points = list(map(float, shape.attrib["points"].replace(";", ",").split(",")))
-        return bounds(points[::2], points[1::2])
+        return table.bounds(points[::2], points[1::2])
     if shape.tag == "mask":
         left, top, width, height = numbers("left", "top", "width", "height")
         return left, top, left + width, top + height
@@ -92,4 +81,4 @@ def _box(shape: Element) -> Box:
     else:
         x0, y0, x1, y1 = numbers("xtl", "ytl", "xbr", "ybr")
     centre = (x0 + x1) / 2, (y0 + y1) / 2
-    return rotated((x0, y0, x1, y1), float(shape.get("rotation", 0)), centre)
+    return table.rotated((x0, y0, x1, y1), float(shape.get("rotation", 0)), centre)

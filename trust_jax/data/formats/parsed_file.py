@@ -1,4 +1,4 @@
-"""A label file or folder, parsed at most once however many formats look at it."""
+"""A file or folder of boxes, parsed at most once however many formats look at it."""
 
 import dataclasses
 import functools
@@ -13,21 +13,21 @@ from trust_jax.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class ParsedFile:
     """Each view of the contents is empty unless the path holds that kind of thing."""
 
     path: Path
 
     @functools.cached_property
     def json(self) -> Any:
-        return text.parse_json(self._text, self.path) if self._kind == "json" else None
+        return text.parse_json(self.content, self.path) if self.kind == "json" else None
 
     @functools.cached_property
     def xml(self) -> Element:
-        if self._kind != "xml":
+        if self.kind != "xml":
             return Element("")
         try:
-            return defusedxml.ElementTree.fromstring(self._text.lstrip())
+            return defusedxml.ElementTree.fromstring(self.content.lstrip())
         except defusedxml.DefusedXmlException:
             raise InputError(f"{self.path} declares XML entities. Remove its DOCTYPE.") from None
         except ParseError as error:
@@ -36,13 +36,13 @@ class Source:
     @functools.cached_property
     def rows(self) -> list[text.Row]:
         """The rows of a table of boxes, without its header."""
-        is_table = self._kind == "table"
-        return text.parse_frame_table(self._text, self.path, 6) if is_table else []
+        is_table = self.kind == "table"
+        return text.parse_frame_table(self.content, self.path, 6) if is_table else []
 
     @functools.cached_property
     def sample(self) -> list[str]:
         """A full row of numbers, which tells one kind of table from another."""
-        tail = self._text.rstrip(' \t\n,;"').splitlines()[-20:] if self._kind == "table" else []
+        tail = self.content.rstrip(' \t\n,;"').splitlines()[-20:] if self.kind == "table" else []
         rows = [row.fields for row in text.parse_table("\n".join(tail), self.path)]
         return max((row for row in rows if row[0].lstrip("-")[:1].isdigit()), key=len, default=[])
 
@@ -62,20 +62,21 @@ class Source:
         return []
 
     @functools.cached_property
-    def _text(self) -> str:
+    def content(self) -> str:
         if self.path.suffix.lower() == ".zip":
             raise InputError(f"{self.path} is an archive. Unpack it, and give the folder.")
         return text.read_text(self.path)
 
     @functools.cached_property
-    def _kind(self) -> str:
+    def kind(self) -> str:
+        """Is "folder", "xml", "json" or "table"."""
         if self.path.is_dir():
             return "folder"
-        if self.path.suffix.lower() == ".xml" or self._text.lstrip().startswith("<"):
+        if self.path.suffix.lower() == ".xml" or self.content.lstrip().startswith("<"):
             return "xml"
-        return "json" if text.is_json(self._text, self.path) else "table"
+        return "json" if text.is_json(self.content, self.path) else "table"
 
 
 def sample_row(files: list[Path]) -> list[str]:
     """Returns a row of the first of `files` that has any."""
-    return next(filter(None, (Source(file).sample for file in files)), [])
+    return next(filter(None, (ParsedFile(file).sample for file in files)), [])

@@ -1,41 +1,42 @@
 """MOTChallenge text: frame, id, left, top, width, height, confidence, and more."""
 
 import configparser
-import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from trust_jax.data import text
-from trust_jax.data.labels.source import Source
-from trust_jax.data.labels.table import Annotation, Box, Labels, Role, frame_range
-from trust_jax.data.labels.yolo import read_name_list
+from trust_jax.data.formats.detections import DetectionFile, ExportFrame, Hints, frame_index, xywh
+from trust_jax.data.formats.parsed_file import ParsedFile
+from trust_jax.data.formats.yolo import read_name_list
+from trust_jax.data.labels.table import Annotation, Box, Labels, Role, corners, frame_range
 from trust_jax.errors import InputError
 
-CLASS_NAME = "pedestrian"
-MIN_COLUMNS = 6
+EXPORTED_LINE = re.compile(rb"\d+,-?\d+(,-?\d+\.\d{1,4}){4},[\d.e-]+,(-?\d+,1|[1-9]\d*,-1),-1\n")
+"""A line as this release or 0.2.0 writes it. Other trackers end theirs in -1,-1,-1."""
 
+_CLASS_NAME = "pedestrian"
 _PEDESTRIAN = {-1, 1}
 _ON_VEHICLE, _NON_MOTORISED_VEHICLE = 2, 6
 _LOOK_ALIKES = {7, 8, 12}
 """Static person, distractor and reflection."""
 
 
-class SequenceInfo(NamedTuple):
-    """What a seqinfo.ini says. A size or rate that it leaves out is 0."""
+class _SequenceInfo(NamedTuple):
+    """What a seqinfo.ini says. Whatever is unknown is 0."""
 
-    num_frames: int
-    image_size: tuple[float, float]
-    fps: float
-
-
-def recognises(source: Source) -> bool:
-    return bool(source.sample)
+    num_frames: int = 0
+    image_size: tuple[float, float] = (0, 0)
+    fps: float = 0
 
 
-def read(source: Source) -> dict[str, Labels]:
+def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
     """Reads a gt.txt. A labels.txt beside it, as CVAT exports, names the classes."""
+    if not source.sample:
+        return None
     rows, path = source.rows, source.path
     columns = len(rows[0].fields) if rows else 0
     # With ten columns (MOT15), the eighth is usually a position in the world.
@@ -53,11 +54,42 @@ def read(source: Source) -> dict[str, Labels]:
 
     if boxes and all(0 <= row.number(4) <= 1 for row in rows):
         raise InputError(f"{path}: column 5 is never over 1, so it is not MOTChallenge's width.")
-    if not (info := read_sequence_info(path)):
-        return {"": Labels.from_annotations(names or [CLASS_NAME], boxes)}
-    frames = frame_range(0, info.num_frames, f"The seqinfo.ini of {path}")
-    labels = Labels.from_annotations(names or [CLASS_NAME], boxes, frames)
-    return {"": dataclasses.replace(labels.with_size(info.image_size), fps=info.fps)}
+    length, size, fps = _sequence_info(path)
+    frames = frame_range(0, length, f"The seqinfo.ini of {path}") or None
+    return {"": Labels.from_annotations(names or [_CLASS_NAME], boxes, frames, size, fps=fps)}
+
+
+def read_detections(source: ParsedFile, hints: Hints) -> DetectionFile:
+    """Reads a det.txt, whose boxes are all of one class."""
+    path, classes = source.path, hints.classes or [_CLASS_NAME]
+    if len(classes) > 1:
+        raise InputError(f"{path} holds one class, but {len(classes)} names were given.")
+    length, size, fps = _sequence_info(path)
+    first = 1 if hints.first_frame is None else hints.first_frame
+    rows: list[tuple[float, ...]] = []
+    for row in text.parse_frame_table(source.content, path, 7):
+        frame = frame_index(row.integer(0), first, row.place)
+        if 0 < length <= frame:
+            raise InputError(
+                f"{row.place}: frame {row.fields[0]}, but seqinfo.ini says that the video has "
+                f"{length}. Correct it, or move it if it describes another video."
+            )
+        rows.append((frame, 0, row.number(6), *_box(row, first_pixel=1)))
+    return DetectionFile(rows, classes, length, size if all(size) else None, fps)
+
+
+def write(frames: Iterable[ExportFrame], *, with_classes: bool = False) -> Iterator[bytes]:
+    """Frames, pixels, tracks and classes all count from 1, and every box is fully visible.
+
+    TrackEval refuses any class above 1, so unless asked, a run of several classes writes -1.
+    """
+    for frame in frames:
+        is_stated = with_classes or len(frame.classes) == 1
+        geometry = xywh(frame.boxes["box"]) + np.array([1, 1, 0, 0])
+        for box, score, label, track in frame.rows(geometry):
+            identity, kind = track + 1 if track >= 0 else -1, label + 1 if is_stated else -1
+            fields = frame.mot_number, identity, *box, score, kind, 1, -1
+            yield f"{','.join(map(str, fields))}\n".encode()
 
 
 def names_beside(path: Path) -> list[str]:
@@ -65,10 +97,10 @@ def names_beside(path: Path) -> list[str]:
     return read_name_list(names_path) if names_path != path and names_path.exists() else []
 
 
-def read_sequence_info(path: Path) -> SequenceInfo | None:
+def _sequence_info(path: Path) -> _SequenceInfo:
     """Reads the seqinfo.ini that belongs to a gt.txt or det.txt, if there is one."""
     if not (info_path := next(sequence_folder(path).glob("[sS]eq[iI]nfo.[iI][nN][iI]"), None)):
-        return None
+        return _SequenceInfo()
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
     with text.expecting("seqinfo.ini", info_path):
         try:
@@ -88,7 +120,7 @@ def read_sequence_info(path: Path) -> SequenceInfo | None:
 
         optional = "imWidth", "imHeight", "frameRate"
         width, height, fps = (positive(key) if key in info else 0 for key in optional)
-        return SequenceInfo(int(positive("seqLength")), (width, height), fps)
+        return _SequenceInfo(int(positive("seqLength")), (width, height), fps)
 
 
 def sequence_folder(path: Path) -> Path:
@@ -97,21 +129,25 @@ def sequence_folder(path: Path) -> Path:
     return folder.parent if folder.name in ("gt", "det") else folder
 
 
-def frame_and_box(row: text.Row, first_pixel: int = 1) -> tuple[int, Box]:
-    """Returns the frame and corners, counted from 0. The file counts both from 1."""
+def frame_of(row: text.Row) -> int:
+    """Returns a labelled row's frame, counted from 0."""
     if row.integer(0) < 1:
         raise InputError(f"{row.place}: frame {row.fields[0]}, but MOTChallenge counts from 1.")
-    left, top = row.number(2) - first_pixel, row.number(3) - first_pixel
-    return row.integer(0) - 1, (left, top, left + row.number(4), top + row.number(5))
+    return row.integer(0) - 1
 
 
-def track(row: text.Row) -> int | None:
+def track_of(row: text.Row) -> int | None:
     return row.integer(1) if row.integer(1) >= 0 else None
 
 
+def _box(row: text.Row, first_pixel: int) -> Box:
+    left, top, width, height = map(row.number, range(2, 6))
+    return corners(left - first_pixel, top - first_pixel, width, height)
+
+
 def _standard(row: text.Row, class_id: int, sequence: str, path: Path) -> Annotation:
-    """TrackEval's reading, except that another data set's class is not taken for MOT17's."""
-    annotation = _annotation(row, CLASS_NAME, first_pixel=1)
+    """Reads a row as TrackEval does, but refuses other data sets' classes, which it would drop."""
+    annotation = _annotation(row, _CLASS_NAME, first_pixel=1)
     if class_id in _PEDESTRIAN:
         return annotation
     is_known = sequence.startswith("MOT") or class_id in _LOOK_ALIKES
@@ -135,6 +171,6 @@ def _named(row: text.Row, class_id: int, names: Sequence[str]) -> Annotation:
 
 
 def _annotation(row: text.Row, class_name: str | None, first_pixel: int) -> Annotation:
-    frame, box = frame_and_box(row, first_pixel)
+    frame, box = frame_of(row), _box(row, first_pixel)
     role = Role.UNSCORED if len(row.fields) > 6 and row.number(6) == 0 else Role.OBJECT
-    return Annotation(row.place, frame, class_name, box, track(row), role)
+    return Annotation(row.place, frame, class_name, box, track_of(row), role)

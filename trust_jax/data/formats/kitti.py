@@ -1,8 +1,7 @@
 """KITTI tracking text: frame, id, type, truncation, occlusion, angle, corners, and 3-D fields."""
 
-import dataclasses
-
-from trust_jax.data.labels.source import Source
+from trust_jax.data.formats.mot import track_of
+from trust_jax.data.formats.parsed_file import ParsedFile
 from trust_jax.data.labels.table import Annotation, Labels, Role
 from trust_jax.errors import InputError
 
@@ -21,11 +20,9 @@ _MEANINGS: dict[str, tuple[Role, tuple[str | None, ...]]] = {
 _MAX_TRUNCATION, _MAX_OCCLUSION, _MIN_HEIGHT = 0, 2, 25
 
 
-def recognises(source: Source) -> bool:
-    return len(source.sample) in (15, 17, 18)
-
-
-def read(source: Source) -> dict[str, Labels]:
+def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
+    if len(source.sample) not in (15, 17, 18):
+        return None
     if len(source.sample) == 15:
         raise InputError(f"{source.path} is KITTI's object format. Only its tracking one is read.")
     annotations = []
@@ -39,9 +36,11 @@ def read(source: Source) -> dict[str, Labels]:
         if role == Role.OBJECT and is_hard:
             role = Role.DISTRACTOR
         box = row.number(6), row.number(7), row.number(8), row.number(9)
-        track = row.integer(1) if row.integer(1) >= 0 else None
+        frame, track = row.integer(0), track_of(row)
         annotations += [
-            Annotation(row.place, row.integer(0), name, box, track, role) for name in class_names
+            Annotation(row.place, frame, name, box, track, role) for name in class_names
         ]
-    labels = Labels.from_annotations(_CLASSES, annotations)
-    return {"": dataclasses.replace(labels, min_height=_MIN_HEIGHT, covers_video=True)}
+    labels = Labels.from_annotations(
+        _CLASSES, annotations, min_height=_MIN_HEIGHT, covers_video=True
+    )
+    return {"": labels}

@@ -1,19 +1,25 @@
 """Scalabel JSON, the format of SHIFT's det_2d.json and of BDD100K."""
 
 import collections
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from trust_jax.data.labels.source import Source
-from trust_jax.data.labels.table import Annotation, Labels, Numbering, Role, class_name, plain_name
+import numpy as np
+
+from trust_jax.data.class_names import plain_name
+from trust_jax.data.formats.detections import ExportFrame, json_list
+from trust_jax.data.formats.parsed_file import ParsedFile
+from trust_jax.data.labels.table import Annotation, Labels, Numbering, Role, class_name
 from trust_jax.data.text import parse_table, read_text
 from trust_jax.errors import InputError
 
 _BDD_CLASSES = ("pedestrian", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle")
 _BDD_IGNORED = {"other person": "pedestrian", "other vehicle": "car", "trailer": "truck"}
 """BDD100K's unscored categories, and the class for which each is a region to ignore."""
+
+# Scalabel's schema calls these optional, but under pydantic 2 its loader insists on them.
+_OTHER_SHAPES = dict.fromkeys(("box3d", "poly2d", "rle", "graph"))
 
 _TAGS = {
     "timeofday": "timeofday",
@@ -25,17 +31,15 @@ _TAGS = {
 }
 
 
-def recognises(source: Source) -> bool:
-    if isinstance(source.json, list):
-        return all(isinstance(entry, dict) and "name" in entry for entry in source.json[:1])
-    return isinstance(source.json, dict) and "frames" in source.json
-
-
-def read(source: Source) -> dict[str, Labels]:
+def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
     """Returns each video's labels by name. A seq.csv beside the file fills in missing tags."""
     document, path = source.json, source.path
-    if isinstance(document, list):
+    if isinstance(document, list) and all(
+        isinstance(e, dict) and "name" in e for e in document[:1]
+    ):
         document = {"frames": document}
+    if not (isinstance(document, dict) and "frames" in document):
+        return None
     sequence_tags = _read_sequence_table(path.with_name("seq.csv"))
 
     frames: dict[str, dict[int, dict[str, str]]] = collections.defaultdict(dict)
@@ -44,7 +48,7 @@ def read(source: Source) -> dict[str, Labels]:
     for entry in document["frames"]:
         file_name = PurePosixPath(entry["name"])
         video = str(entry.get("videoName") or entry.get("video_name") or file_name.stem)
-        frame = int(entry.get("frameIndex") or entry.get("index") or 0)
+        frame = int(next((n for n in map(entry.get, ("frameIndex", "index")) if n is not None), 0))
         place = f"{path}, frame {frame} of {video}"
         if frame in frames[video]:
             raise InputError(f"{place} is listed twice.")
@@ -70,12 +74,45 @@ def read(source: Source) -> dict[str, Labels]:
         declared = [spellings.get(name, name) for name in _BDD_CLASSES]
     class_names = list(dict.fromkeys([*declared, *found]))
     return {
-        video: dataclasses.replace(
-            Labels.from_annotations(class_names, annotations[video], video_frames),
+        video: Labels.from_annotations(
+            class_names,
+            annotations[video],
+            video_frames,
+            [sizes[video, frame] for frame in sorted(video_frames)],
             numbering=Numbering.FROM_0_OR_1,
-        ).with_size([sizes[video, frame] for frame in sorted(video_frames)])
+        )
         for video, video_frames in frames.items()
     }
+
+
+def write(frames: Iterable[ExportFrame]) -> Iterator[bytes]:
+    return json_list(
+        {
+            "name": _in_utf8(frame.file_name),
+            "videoName": _in_utf8(frame.video),
+            "frameIndex": frame.number,
+            "url": None,
+            "labels": list(_written_labels(frame)),
+        }
+        for frame in frames
+    )
+
+
+def _written_labels(frame: ExportFrame) -> Iterator[dict[str, Any]]:
+    corners = frame.boxes["box"].astype(np.float64)
+    corners[:, 2:] -= 1  # Scalabel's far corner is the last pixel inside the box.
+    for row, (box, score, label, track) in enumerate(frame.rows(corners)):
+        yield {
+            "id": str(track) if track >= 0 else f"{frame.number}-{row}",
+            "category": frame.classes[label][1],
+            "score": score,
+            "box2d": dict(zip(("x1", "y1", "x2", "y2"), box, strict=True)),
+            **_OTHER_SHAPES,
+        }
+
+
+def _in_utf8(file_name: str) -> str:
+    return file_name.encode(errors="replace").decode()
 
 
 def _annotation(label: Mapping[str, Any], frame: int, place: str) -> Annotation:

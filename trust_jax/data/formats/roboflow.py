@@ -18,8 +18,7 @@ def as_resized(labels: Labels, path: Path) -> Labels:
         return labels
     if resize[3]:
         return dataclasses.replace(labels, is_stretched=True)
-    # Fractions of a padded or cropped image are no fractions of the original.
-    is_relative = (labels.sizes == FRACTIONS).all()
-    return (
-        labels.resized(labels.sizes * (int(resize[1]), int(resize[2]))) if is_relative else labels
-    )
+    if not (labels.sizes == FRACTIONS).all():
+        return labels
+    # Fractions of a padded or cropped image do not fit the original, so they become its pixels.
+    return labels.resized(labels.sizes * (int(resize[1]), int(resize[2])))

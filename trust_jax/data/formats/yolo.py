@@ -11,10 +11,17 @@ from typing import Any
 import yaml
 
 from trust_jax.data import text
+from trust_jax.data.formats.parsed_file import ParsedFile, sample_row
 from trust_jax.data.images import IMAGE_SUFFIXES, list_files
 from trust_jax.data.labels import file_names
-from trust_jax.data.labels.source import Source, sample_row
-from trust_jax.data.labels.table import FRACTIONS, Annotation, Image, Labels, bounds, class_name
+from trust_jax.data.labels.table import (
+    FRACTIONS,
+    AnnotatedImage,
+    Annotation,
+    Labels,
+    bounds,
+    class_name,
+)
 from trust_jax.errors import InputError
 
 NAME_FILES = ("data.yaml", "dataset.yaml", "obj.names", "classes.txt", "_darknet.labels")
@@ -22,23 +29,23 @@ NAME_FILES = ("data.yaml", "dataset.yaml", "obj.names", "classes.txt", "_darknet
 _FRACTION = re.compile(r"-?[01]([.,]\d*)?|\d\.?\d*[eE]-\d+")
 
 
-def recognises(source: Source) -> bool:
-    row = sample_row(_label_files(source.path))
+def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
+    row = sample_row(files := _label_files(source.path))
     are_fractions = len(row) > 5 and all(map(_FRACTION.fullmatch, row[1:5]))
-    return source.path.name in NAME_FILES or len(row) == 5 or are_fractions
-
-
-def read(source: Source) -> dict[str, Labels]:
-    files, names_file = _label_files(source.path), _names_file(source.path)
+    if not (source.path.name in NAME_FILES or len(row) == 5 or are_fractions):
+        return None
+    names_file = _names_file(source.path)
     names, has_keypoints = _read_names(names_file) if names_file else (None, False)
     images = [
-        Image(file.stem, FRACTIONS, [_annotation(row, names, has_keypoints) for row in _rows(file)])
+        AnnotatedImage(
+            file.stem, FRACTIONS, [_annotation(row, names, has_keypoints) for row in _rows(file)]
+        )
         for file in files
     ]
     if names_file and names_file.name != "classes.txt" and files != [source.path]:
         # In a data set made for training, an image without a file has no objects.
         empty = _listed_images(source.path, files) - {file.stem for file in files}
-        images += [Image(name, FRACTIONS, []) for name in sorted(empty)]
+        images += [AnnotatedImage(name, FRACTIONS, []) for name in sorted(empty)]
     return {"": Labels.from_images(list((names or {}).values()), images)}
 
 
@@ -48,7 +55,7 @@ def _label_files(path: Path) -> list[Path]:
         return [path]
     has_names = any((folder / name).exists() for name in NAME_FILES)
     splits = ["*/labels/*.txt"] if has_names else []
-    files = Source(folder).files("labels/**/*.txt", "obj_*_data/**/*.txt", *splits, "*.txt")
+    files = ParsedFile(folder).files("labels/**/*.txt", "obj_*_data/**/*.txt", *splits, "*.txt")
     return [file for file in files if file.name not in (*NAME_FILES, "labels.txt")]
 
 
@@ -117,6 +124,8 @@ def _listed_images(path: Path, files: list[Path]) -> set[str]:
     for folder in {file.parent for file in files}:
         twin = Path(re.sub(r"(.*)\blabels\b", r"\1images", str(folder.absolute())))
         names += [f.name for f in list_files(twin if twin.is_dir() else folder, IMAGE_SUFFIXES)]
-    for listing in set(Source(path if path.is_dir() else path.parent).files("*.txt")) - set(files):
+    for listing in set(ParsedFile(path if path.is_dir() else path.parent).files("*.txt")) - set(
+        files
+    ):
         names += map(file_names.base_name, read_name_list(listing))
     return {stem for name in names if (stem := file_names.stem(name)) != name}

@@ -1,0 +1,174 @@
+"""Every format of labels and detections, and the functions that recognise a file's format.
+
+To add one, write its module in this folder and list it in `FORMATS`.
+"""
+
+import collections
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from trust_jax.data import text
+from trust_jax.data.formats import (
+    coco,
+    cvat,
+    kitti,
+    label_studio,
+    mot,
+    roboflow,
+    scalabel,
+    visdrone,
+    voc,
+    yolo,
+)
+from trust_jax.data.formats.detections import DetectionFile, ExportFrame, Hints
+from trust_jax.data.formats.parsed_file import ParsedFile
+from trust_jax.data.labels.table import Labels, Numbering
+from trust_jax.errors import InputError
+
+
+class Writer(NamedTuple):
+    """How `export` writes a format.
+
+    Attributes:
+        write: Encodes the frames, one in memory at a time.
+        boxes: The choice of --boxes that the format's usual tools expect.
+        line: For a format with a text file for each video, what a written line looks like.
+        needs_image_ids: Whether frames of different videos must have different ids.
+    """
+
+    write: Callable[[Iterable[ExportFrame]], Iterator[bytes]]
+    boxes: str
+    line: re.Pattern[bytes] | None = None
+    needs_image_ids: bool = False
+
+
+class Format(NamedTuple):
+    """A format's readers, which return None for a file in another format, and its writers.
+
+    Attributes:
+        read_labels: Returns labels by the video's name, or by "" where the file gives none.
+        read_detections: Returns another detector's boxes for one video.
+        writers: By their name for `export --format`.
+    """
+
+    read_labels: Callable[[ParsedFile], dict[str, Labels] | None]
+    read_detections: Callable[[ParsedFile, Hints], DetectionFile | None] | None = None
+    writers: Mapping[str, Writer] = {}
+
+
+_MOT = Writer(mot.write, "tracked", mot.EXPORTED_LINE)
+_MOT_CLASSES = _MOT._replace(write=functools.partial(mot.write, with_classes=True))
+_COCO = Writer(coco.write, "all", needs_image_ids=True)
+
+FORMATS = {
+    "YOLO": Format(yolo.read_labels),
+    "COCO JSON": Format(coco.read_labels, coco.read_detections, {"coco": _COCO}),
+    "Label Studio JSON": Format(label_studio.read_labels),
+    "Scalabel JSON": Format(
+        scalabel.read_labels, None, {"scalabel": Writer(scalabel.write, "all")}
+    ),
+    "CVAT XML": Format(cvat.read_labels),
+    "Pascal VOC XML": Format(voc.read_labels),
+    "VisDrone": Format(visdrone.read_labels),
+    "KITTI tracking": Format(kitti.read_labels),
+    "MOTChallenge": Format(
+        mot.read_labels, mot.read_detections, {"mot": _MOT, "mot_classes": _MOT_CLASSES}
+    ),
+}
+"""The readers are tried in this order. MOTChallenge is last, since it takes any table."""
+
+WRITERS = dict(sorted(pair for each in FORMATS.values() for pair in each.writers.items()))
+
+DETECTION_SUFFIXES = (".csv", ".json", ".txt")
+
+_LAYOUTS = (
+    ("gt/gt.txt",),
+    ("*/gt/gt.txt", "*/labels.json", "*/annotations.xml", *(f"*/{n}" for n in yolo.NAME_FILES)),
+    ("*.json", "*.xml"),
+    ("annotations/*.json", "*/_annotations.coco.json", "annotations/*.txt", "label_02/*.txt"),
+    ("*.txt",),
+    ("*.csv",),
+)
+"""Where a folder keeps a file for each video. The first line with any file is taken."""
+
+SIDE_FILES = ("labels.txt", "seqinfo.ini", "seq.csv", "README.roboflow.txt", *yolo.NAME_FILES)
+"""What the formats read beside or above a label file."""
+
+_TOOLS_OWN_NAMES = ("annotations.xml", "_annotations.coco.json", "result.json", *yolo.NAME_FILES)
+
+
+def read_label_set(
+    path: str | os.PathLike[str], first_frame: int | None = None
+) -> dict[str, Labels]:
+    """Returns the labels of every video, by name. `fit_labels` lines them up with its frames.
+
+    Args:
+        path: A file or folder in one of `FORMATS`, or a folder with such a file for each video.
+        first_frame: The labelled frame with which each video begins, counted from 0 in text
+            formats and otherwise as written. It settles any doubt about the numbering.
+    """
+    videos = _read(ParsedFile(Path(path)))
+    if not any(len(labels.frames) for labels in videos.values()):
+        raise InputError(f"{path} labels no frames.")
+    if first_frame is not None:
+        return {name: labels.starting_at(first_frame) for name, labels in videos.items()}
+    # A video that starts at 0, or skips from 1, shows that all of them count from 0.
+    if all(labels.frames[:2].tolist() in ([1], [1, 2]) for labels in videos.values()):
+        return videos
+    return {
+        name: dataclasses.replace(labels, numbering=Numbering.FROM_0)
+        if labels.numbering is Numbering.FROM_0_OR_1
+        else labels
+        for name, labels in videos.items()
+    }
+
+
+def read_detections(path: Path, hints: Hints) -> DetectionFile:
+    """Reads one video's boxes from another detector's output file."""
+    source = ParsedFile(path)
+    readers = filter(None, (each.read_detections for each in FORMATS.values()))
+    return next(filter(None, (read(source, hints) for read in readers)))
+
+
+def own_name(path: Path) -> str:
+    """Returns the video that a file is about: its stem, or its folder if the stem says nothing."""
+    if path.stem in ("gt", "det", "labels") or path.name in _TOOLS_OWN_NAMES:
+        return mot.sequence_folder(path).name
+    return path.absolute().name if path.is_dir() else path.stem
+
+
+def _read(source: ParsedFile) -> dict[str, Labels]:
+    for title, each in FORMATS.items():
+        with text.expecting(title, source.path):
+            if (videos := each.read_labels(source)) is not None:
+                return {
+                    name or own_name(source.path): roboflow.as_resized(labels, source.path)
+                    for name, labels in videos.items()
+                }
+    layouts = ([file for glob in layout for file in source.files(glob)] for layout in _LAYOUTS)
+    if files := next(filter(None, layouts), None):
+        return _read_each(files)
+    raise InputError(f"{source.path} labels no frames in any known format: {', '.join(FORMATS)}.")
+
+
+def _read_each(files: list[Path]) -> dict[str, Labels]:
+    """Files that call their one video by the same name are told apart by their own names."""
+    contents = {file: _read(ParsedFile(file)) for file in files}
+    uses = collections.Counter(name for videos in contents.values() for name in videos)
+    owners: dict[str, Path] = {}
+    label_set = {}
+    for file, videos in contents.items():
+        for given, labels in videos.items():
+            name = own_name(file) if uses[given] > 1 and len(videos) == 1 else given
+            if owners.setdefault(name, file) != file:
+                raise InputError(
+                    f"{owners[name]} and {file} both label a video called {name!r}. Give one of "
+                    "them, or name the videos apart."
+                )
+            label_set[name] = labels
+    return label_set
