@@ -45,7 +45,7 @@ def measure() -> study.Output:
 
 
 def crowd(frames: int, objects: int = 20, dim: int = 256, classes: int = 6) -> Recording:
-    """Objects that drift across a picture, as Grounding DINO might report them."""
+    """Objects that drift across an image, as Grounding DINO might report them."""
     rng = np.random.default_rng(0)
     start, speed = rng.uniform((100, 100), (1100, 600), (objects, 2)), rng.normal(size=(objects, 2))
     corners = start + 0.5 * np.arange(frames)[:, None, None] * speed

@@ -27,7 +27,7 @@ from pycocotools.cocoeval import COCOeval
 from experiments.reference_detector import ReferenceDetector
 from trust_jax.evaluation.report import markdown
 from trust_jax.filters import exposure
-from trust_jax.models.checkpoint import Checkpoint
+from trust_jax.models.checkpoint import ModelCheckpoint
 from trust_jax.models.detector import load_detector
 from trust_jax.types import Image
 
@@ -73,7 +73,7 @@ def _read(folder: Path, part: slice) -> list[Example]:
 def _detector() -> ReferenceDetector:
     """transformers' DETR, which equals ours but need not compile for each of a hundred sizes."""
     sides = load_detector(_MODEL, size=_SHORT_SIDE).preprocessor.target_shape  # Also downloads it.
-    detector = ReferenceDetector(Checkpoint(_MODEL).folder, list(_CATEGORIES))
+    detector = ReferenceDetector(ModelCheckpoint(_MODEL).folder, list(_CATEGORIES))
     detector.images.size = type(detector.images.size)(
         shortest_edge=sides.short, longest_edge=sides.long
     )

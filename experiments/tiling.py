@@ -1,8 +1,8 @@
-"""Measures what tiles find that the whole picture does not, on frames of a labelled video.
+"""Measures what tiles find that the whole image does not, on frames of a labelled video.
 
     python -m experiments.tiling --clip=CLIPS/clips/mot17-04 --tile_size=320
 
-The clip's folder holds video.mp4 and labels.json. The obvious rival, enlarging the whole picture,
+The clip's folder holds video.mp4 and labels.json. The obvious rival, enlarging the whole image,
 is measured too.
 """
 

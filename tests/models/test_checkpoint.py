@@ -11,7 +11,7 @@ import transformers
 from experiments.reference_detector import ReferenceDetector
 from tests.models.helpers import assert_same_parameters, rewrite_tensors
 from trust_jax.errors import InputError
-from trust_jax.models.checkpoint import Checkpoint
+from trust_jax.models.checkpoint import ModelCheckpoint
 from trust_jax.models.detector import load_detector
 
 BIAS = "model.input_projection.bias"
@@ -142,9 +142,9 @@ def test_a_folder_s_revision_follows_its_contents_and_not_its_place(checkpoint, 
     shutil.copy(checkpoint("small-detr") / "config.json", folder)
     (folder / "notes.txt").write_text("Not part of the model.")
     revisions = [load_detector(folder).origin.revision]
-    assert revisions == [Checkpoint(checkpoint("small-detr")).revision]
+    assert revisions == [ModelCheckpoint(checkpoint("small-detr")).revision]
 
     rewrite_tensors(folder, lambda t: t | {BIAS: t[BIAS] + 1})
-    revisions.append(Checkpoint(folder).revision)
+    revisions.append(ModelCheckpoint(folder).revision)
     (folder / "preprocessor_config.json").write_text("{}")
-    assert len({*revisions, Checkpoint(folder).revision}) == 3
+    assert len({*revisions, ModelCheckpoint(folder).revision}) == 3

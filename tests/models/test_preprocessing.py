@@ -6,7 +6,7 @@ import transformers
 from transformers.image_transforms import get_size_with_aspect_ratio
 
 from trust_jax.errors import InputError
-from trust_jax.models.checkpoint import Checkpoint
+from trust_jax.models.checkpoint import ModelCheckpoint
 from trust_jax.models.config import Config
 from trust_jax.models.preprocessing import FitSides, Preprocessor
 
@@ -52,7 +52,7 @@ def test_settings_nested_in_a_processor_win_as_in_transformers(edited):
     folder = edited("small")
     (folder / "preprocessor_config.json").write_text(json.dumps({"size": 500}))
     expected = transformers.GroundingDinoImageProcessorPil.from_pretrained(folder).size
-    actual = Preprocessor.from_config(Checkpoint(folder).image_processor_config()).target_shape
+    actual = Preprocessor.from_config(ModelCheckpoint(folder).image_processor_config()).target_shape
     assert actual == FitSides(expected.shortest_edge, expected.longest_edge)
 
 

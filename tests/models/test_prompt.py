@@ -8,7 +8,7 @@ from transformers.models.grounding_dino import modeling_grounding_dino as refere
 
 from tests.models.helpers import from_hub
 from trust_jax.errors import InputError
-from trust_jax.models.checkpoint import Checkpoint
+from trust_jax.models.checkpoint import ModelCheckpoint
 from trust_jax.models.grounding_dino.prompt import build_prompts, load_tokenizer
 
 NAMES = ("car", "Car Door", "containernumber", "T-shirt", "St. Bernard", "etc.", "who?", "İzmir")
@@ -18,7 +18,7 @@ NAMES = ("car", "Car Door", "containernumber", "T-shirt", "St. Bernard", "etc.",
 def tokenizer(request, checkpoint):
     if request.param == "random":
         return load_tokenizer(checkpoint("small"))
-    return load_tokenizer(from_hub(Checkpoint, "google-bert/bert-base-uncased").folder)
+    return load_tokenizer(from_hub(ModelCheckpoint, "google-bert/bert-base-uncased").folder)
 
 
 def build_prompt(tokenizer, classes, max_tokens):

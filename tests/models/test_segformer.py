@@ -15,7 +15,7 @@ from tests.models.helpers import from_hub, rewrite_tensors
 from tests.segmentation.helpers import model, picture, quick_compilation  # noqa: F401
 from trust_jax import InputError, load_segmenter, make_segmentation_adapter
 from trust_jax.data.images import read_image
-from trust_jax.models.checkpoint import Checkpoint
+from trust_jax.models.checkpoint import ModelCheckpoint
 from trust_jax.models.segformer.operations import attend, best_classes, resize_pixels
 from trust_jax.models.segmenter import (
     DEFAULT_MODEL,
@@ -137,8 +137,8 @@ def test_saving_returns_every_tensor_unchanged(model, tmp_path):
 def test_the_default_is_fetched_at_its_safetensors_commit(model, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "trust_jax.models.segmenter.Checkpoint",
-        lambda _, revision, types: asked.append(revision) or Checkpoint(model, None, types),
+        "trust_jax.models.segmenter.ModelCheckpoint",
+        lambda _, revision, types: asked.append(revision) or ModelCheckpoint(model, None, types),
     )
     load_segmenter()
     assert len(asked[0]) == 40

@@ -8,8 +8,8 @@ from experiments.reference_detector import ReferenceDetector
 from tests.models.helpers import assert_same_answer
 from trust_jax.errors import InputError
 from trust_jax.models.detector import Detector, load_detector
-from trust_jax.models.network import Predictions
 from trust_jax.models.preprocessing import FitSides, Preprocessor
+from trust_jax.models.queries import QueryOutputs
 from trust_jax.models.tiling import cut_tiles
 from trust_jax.types import SATURATING, DetectorSpec, Origin
 
@@ -38,7 +38,9 @@ class ShadeFinder:
         sizes = jnp.stack([along.mean(1) for along in (across, down)], 1)
         scores = jnp.where(masks.sum((1, 2)) >= 12, 0.9, 0)
         boxes = jnp.hstack([starts, starts + sizes])
-        return Predictions(boxes, scores, jnp.zeros((SHADES, 1)), shades[:, None], jnp.ones((1, 1)))
+        return QueryOutputs(
+            boxes, scores, jnp.zeros((SHADES, 1)), shades[:, None], jnp.ones((1, 1))
+        )
 
 
 def find(patches, shape, tile_size):

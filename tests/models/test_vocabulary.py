@@ -12,8 +12,7 @@ from tests.models.helpers import assert_same_answer
 from trust_jax.detection.boxes import iou
 from trust_jax.detection.methods import make_adapter
 from trust_jax.models.detector import load_detector
-from trust_jax.models.merging import merge_prompts
-from trust_jax.models.network import Predictions
+from trust_jax.models.queries import QueryOutputs, merge_prompts
 
 # At 12 tokens a prompt, these make prompts of unequal lengths and unequal numbers of classes.
 PROMPTS = [["Car", "car door", "bus", "cat"], ["t-shirt"], ["traffic light", "truck"]]
@@ -54,7 +53,7 @@ def test_equals_transformers_run_on_each_prompt(edited, image):
 def test_an_object_found_under_every_prompt_takes_one_row_and_keeps_its_rivals():
     car, far = [0.1, 0.1, 0.5, 0.5], [0.7, 0.7, 0.8, 0.8]
     logits = jnp.array([[[2.0], [0.5], [0]], [[1.0], [0], [-3.0]], [[1.5], [0], [0]]])
-    answers = Predictions(
+    answers = QueryOutputs(
         boxes=jnp.array([[car, car, car], [car, car, far], [car, car, car]]),
         scores=jax.nn.sigmoid(logits[..., 0]),
         class_logits=logits,

@@ -52,7 +52,7 @@ def drifting(
 
 
 def apply_drift(image: Image, kind: str, level: float, rng: np.random.Generator) -> Image:
-    """Returns one picture as it would look under `kind` of drift at `level`."""
+    """Returns one image as it would look under `kind` of drift at `level`."""
     _check_name("drift", kind, DRIFTS)
     if not 0 <= level <= 1:
         raise InputError(f"A drift level lies between 0 and 1, not at {level}.")
@@ -61,7 +61,7 @@ def apply_drift(image: Image, kind: str, level: float, rng: np.random.Generator)
 
 
 def _fog(image: Image, level: float, rng: np.random.Generator) -> _Pixels:
-    """Koschmieder's law, with the top third of the picture far away and the bottom near."""
+    """Koschmieder's law, with the top third of the image far away and the bottom near."""
     depth = np.interp(np.linspace(0, 1, len(image)), [1 / 3, 1], [1, 0.35]).astype(np.float32)
     transmission = np.exp(-(0.6 + 2.2 * level) * depth)[:, None, None]
     scene = _blurred(image, 0.3 + 1.2 * level)

@@ -1,9 +1,10 @@
 """Still images and folders of them, as upright 8-bit RGB."""
 
 import contextlib
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, cast
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import av
 import numpy as np
@@ -99,23 +100,30 @@ def read_image(source: Path | IO[bytes], tone_map: ToneMap | None = None) -> "Im
         tone_map: The same one for every frame of a sequence.
     """
     name = source if isinstance(source, Path) else getattr(source, "name", "The image")
+    with open_image(source, name) as image:
+        # A phone's JPEG (MPO) may carry a preview or a depth map after the image.
+        if getattr(image, "is_animated", False) and image.format != "MPO":
+            raise InputError(f"{name} holds several images. Save each in a file of its own.")
+        if image.mode == "F":
+            raise InputError(f"{name} has floating-point pixels. Save it with 8 or 16 bits.")
+        pixels = _read_deep_colour(image)
+        if pixels is None:
+            upright = PIL.ImageOps.exif_transpose(image)
+            if not upright.mode.startswith("I"):  # Converting would clip deep grey.
+                upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+            pixels = np.atleast_3d(np.array(upright))
+    return (tone_map or ToneMap())(pixels)
+
+
+@contextlib.contextmanager
+def open_image(source: Path | IO[bytes], name: object) -> Iterator[PIL.ImageFile.ImageFile]:
+    """Opens an image within the size limits. Any failure to decode it becomes an `InputError`."""
     try:
         with PIL.Image.open(source) as image:
             check_frame_size(name, *image.size)
-            # A phone's JPEG (MPO) may carry a preview or a depth map after the image.
-            if getattr(image, "is_animated", False) and image.format != "MPO":
-                raise InputError(f"{name} holds several images. Save each in a file of its own.")
-            if image.mode == "F":
-                raise InputError(f"{name} has floating-point pixels. Save it with 8 or 16 bits.")
-            pixels = _read_deep_colour(image)
-            if pixels is None:
-                upright = PIL.ImageOps.exif_transpose(image)
-                if not upright.mode.startswith("I"):  # Converting would clip deep grey.
-                    upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
-                pixels = np.atleast_3d(np.array(upright))
+            yield image
     except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
         raise InputError(f"{name} cannot be read as an image: {error}") from error
-    return (tone_map or ToneMap())(pixels)
 
 
 def _read_deep_colour(image: PIL.ImageFile.ImageFile) -> np.ndarray | None:
@@ -162,4 +170,16 @@ def check_frame_size(source: object, width: int, height: int) -> None:
         raise InputError(
             f"{source} is {width}x{height}; the limit is {MAX_PIXELS:,} pixels, "
             f"and {MAX_SIDE:,} a side."
+        )
+
+
+def check_image(image: Any, types: Any = np.ndarray, ranks: tuple[int, ...] = (3,)) -> None:
+    """Refuses anything but RGB bytes in an array of `types`. A rank of 4 is a stack of images."""
+    *sides, channels = (isinstance(image, types) and image.shape) or (0,)
+    fits = len(sides) + 1 in ranks and all(0 < side <= MAX_SIDE for side in sides)
+    if not (fits and channels == 3 and image.dtype == np.uint8):
+        found = f"{image.dtype} {list(image.shape)}" if sides else type(image).__name__
+        raise InputError(
+            f"An image must be a uint8 NumPy array [height, width, 3] with sides of 1 to "
+            f"{MAX_SIDE}{', or a stack of such' * (4 in ranks)}, not {found}."
         )

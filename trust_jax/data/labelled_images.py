@@ -26,14 +26,14 @@ class LabelledImage(NamedTuple):
     labels: Mask | None
 
 
-def open_images(path: Path, labels: Path | None, limit: int | None) -> "Stills | Frames":
+def open_images(path: Path, labels: Path | None, limit: int | None) -> "Stills | VideoFrames":
     """Lists at most `limit` images of a folder, an image or a video."""
     is_still = path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES
-    return (Stills if is_still else Frames)(path, labels, limit)
+    return (Stills if is_still else VideoFrames)(path, labels, limit)
 
 
 class Stills:
-    """LabelledImages named after their files."""
+    """Images that are named after their files."""
 
     fps = None
 
@@ -56,14 +56,13 @@ class Stills:
 
     def read(self, scheme: LabelScheme, start: int = 0) -> Iterator[LabelledImage]:
         tone_map = ToneMap()  # It follows the sequence, so it sees the images before `start` too.
-        for index, (name, path, label_file) in enumerate(self._samples):
-            image = read_image(path, tone_map)
-            if index >= start:
-                labels = read_mask(label_file, scheme, image.shape[:2]) if label_file else None
-                yield LabelledImage(name, 0.0, image, labels)
+        for sample in self._samples[:start]:
+            read_image(sample.image, tone_map)
+        for sample in self._samples[start:]:
+            yield LabelledImage(sample.name, 0.0, *sample.read(scheme, tone_map))
 
 
-class Frames:
+class VideoFrames:
     """A video's images, named by their number from 0. So are their label files."""
 
     def __init__(self, path: Path, labels: Path | None, limit: int | None) -> None:

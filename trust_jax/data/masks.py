@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import PIL.Image
 import PIL.ImageOps
 from jaxtyping import UInt8
 from natsort import natsorted
 
-from trust_jax.data.images import IMAGE_SUFFIXES, check_frame_size, list_files, read_image
+from trust_jax.data.images import IMAGE_SUFFIXES, ToneMap, list_files, open_image, read_image
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.types import Image
 
@@ -70,8 +69,10 @@ class Sample(NamedTuple):
     image: Path
     labels: Path | None
 
-    def read(self, scheme: LabelScheme) -> tuple[Image, Mask | None]:
-        image = read_image(self.image)
+    def read(
+        self, scheme: LabelScheme, tone_map: ToneMap | None = None
+    ) -> tuple[Image, Mask | None]:
+        image = read_image(self.image, tone_map)
         return image, read_mask(self.labels, scheme, image.shape[:2]) if self.labels else None
 
 
@@ -198,12 +199,8 @@ def read_mask(path: Path, scheme: LabelScheme, shape: tuple[int, ...]) -> Mask:
 
 def _read_ids(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns the ids; and, if a palette of greys shows them as other numbers, those too."""
-    try:
-        with PIL.Image.open(path) as image:
-            check_frame_size(path, *image.size)
-            upright = PIL.ImageOps.exif_transpose(image)
-    except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-        raise InputError(f"{path} cannot be read as an image: {error}") from error
+    with open_image(path, path) as image:
+        upright = PIL.ImageOps.exif_transpose(image)
     values = np.asarray(upright)
     if values.ndim == 3 and upright.mode in ("LA", "RGB", "RGBA"):
         colours = values if upright.mode == "RGB" else values[..., :-1]

@@ -52,10 +52,10 @@ def find_shift(root: Path) -> Path | None:
 
 
 def read_shift(folder: Path) -> dict[str, ShiftSequence]:
-    """Returns every labelled sequence in `folder`, by name. No picture is decoded yet."""
+    """Returns every labelled sequence in `folder`, by name. No image is decoded yet."""
     store = next((folder / form for form in _FORMS if (folder / form).exists()), None)
     if store is None:
-        raise InputError(f"{folder} has none of SHIFT's pictures ({', '.join(_FORMS)}).")
+        raise InputError(f"{folder} has none of SHIFT's images ({', '.join(_FORMS)}).")
     with _reading(store):
         names, read = _index(store)
     members = collections.defaultdict(list)

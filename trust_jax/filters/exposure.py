@@ -22,7 +22,7 @@ from trust_jax.types import NOMINAL_INTERVAL, Image
 
 _Pixels = UInt8[Array, "height width 3"]
 
-_GRID = 16  # Tiles along each side of the picture.
+_GRID = 16  # Tiles along each side of the image.
 _TILE = 8  # Samples along each side of a tile.
 _VEIL_TILES = 5  # A square of this many tiles a side is taken to hold something black.
 _OUTLIERS = 0.05  # The share of tiles that lamps and captions may spoil.
@@ -68,7 +68,7 @@ class Levels(NamedTuple):
 
 
 class ExposureState(NamedTuple):
-    """Its shapes do not depend on the picture's size.
+    """Its shapes do not depend on the image's size.
 
     Attributes:
         levels: The filtered estimate.
@@ -90,14 +90,14 @@ def init(**settings: Any) -> ExposureState:
     chosen = ExposureSettings.pick(values)
     zero, one, tiles = jnp.zeros(()), jnp.ones(()), jnp.zeros((_GRID, _GRID))
     levels = Levels(zero, zero, tiles, one, jnp.ones(3), one, zero)
-    # No picture resembles a blank layout, so the first frame counts as a cut.
+    # No image resembles a blank layout, so the first frame counts as a cut.
     return jax.tree.map(jnp.float32, ExposureState(chosen, levels, tiles, zero, zero))
 
 
 def step(
     state: ExposureState, image: _Pixels | Image, time: float | Array | None = None
 ) -> tuple[ExposureState, _Pixels]:
-    """Returns the next state and the corrected picture. `time` is in seconds."""
+    """Returns the next state and the corrected image. `time` is in seconds."""
     if image.dtype != jnp.uint8 or image.shape[2:] != (3,) or not image.size:
         found = f"{image.dtype} {list(image.shape)}"
         raise InputError(f"An image must be a uint8 array [height, width, 3], not {found}.")
@@ -112,7 +112,7 @@ def _step(state: ExposureState, image: _Pixels, time: Array) -> tuple[ExposureSt
     grey = _tiled(samples.mean(-1))
     layout = grey.mean(-1)
 
-    weight = _weight_of_news(state, layout, now)
+    weight = _filter_gain(state, layout, now)
     levels = jax.tree.map(
         lambda old, new: (1 - weight) * old + weight * new,
         state.levels,
@@ -148,8 +148,8 @@ def _sample(
     whole = image[rows[:, None], columns].mean(-1, jnp.float32) * _LEVEL
 
     def between_bars(lines: Float[Array, "side side"], positions: np.ndarray) -> Array:
-        is_picture = (lines.max(1) > 0.1) | (jnp.ptp(lines, axis=1) > 2.5 * _LEVEL)
-        first, last = (jnp.asarray(positions[::d])[is_picture[::d].argmax()] for d in (1, -1))
+        is_scene = (lines.max(1) > 0.1) | (jnp.ptp(lines, axis=1) > 2.5 * _LEVEL)
+        first, last = (jnp.asarray(positions[::d])[is_scene[::d].argmax()] for d in (1, -1))
         starts = first + (centres * (last - first)).astype(jnp.int32)
         return jnp.minimum(starts + np.arange(2)[:, None], last)
 
@@ -212,7 +212,7 @@ def _measure(
     return Levels(fog, darkness, black, white, balance, gamma, noise)
 
 
-def _weight_of_news(
+def _filter_gain(
     state: ExposureState, layout: Float[Array, "grid grid"], now: Float[Array, ""]
 ) -> Float[Array, ""]:
     """Returns the filter's gain: it grows with the time passed, and is 1 at a cut."""

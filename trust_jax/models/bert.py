@@ -49,11 +49,8 @@ class Text(NamedTuple):
 
 class BertLayer(nnx.Module):
     def __init__(self, weights: Weights, config: BertConfig) -> None:
-        width, heads, epsilon = (
-            config.hidden_size,
-            config.num_attention_heads,
-            config.layer_norm_eps,
-        )
+        width, heads = config.hidden_size, config.num_attention_heads
+        epsilon = config.layer_norm_eps
         self.attention = Attention(weights / "attention", BERT_PROJECTIONS, width, heads)
         self.attention_norm = LayerNorm(weights / "attention.output.LayerNorm", width, epsilon)
         self.mlp = bert_feed_forward(weights, width, config.intermediate_size)

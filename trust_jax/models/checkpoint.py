@@ -1,4 +1,4 @@
-"""The one strict loader.
+"""Loads checkpoints strictly.
 
 A layer takes its tensors by name and shape as it is constructed, so no parameter can stay
 unfilled. When the network is complete, any tensor that nobody took is an error.
@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 
 from trust_jax.errors import InputError
 from trust_jax.models import hub
-from trust_jax.models.config import Config
+from trust_jax.models.config import Config, reading
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
@@ -72,7 +72,7 @@ class Weights:
         self._unused.difference_update(name for name in self._files if names.fullmatch(name))
 
 
-class Checkpoint:
+class ModelCheckpoint:
     """A model in the format of transformers' `save_pretrained`, in a folder or on the hub.
 
     Args:
@@ -104,11 +104,8 @@ class Checkpoint:
             return self.folder.name
         patterns, digest = hub.SETTINGS_FILES + hub.WEIGHT_FILES, hashlib.sha256()
         for path in sorted({path for pattern in patterns for path in self.folder.glob(pattern)}):
-            try:
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-            except OSError as error:
-                raise InputError(f"Cannot read {path}: {error}") from error
+            with reading(path), path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:16]
 
     def image_processor_config(self) -> Config:
@@ -133,10 +130,8 @@ class Checkpoint:
         with contextlib.ExitStack() as open_files:
             files = {}
             for path in self._weight_files():
-                try:
+                with reading(path):
                     file = open_files.enter_context(safetensors.safe_open(path, "numpy"))
-                except (OSError, safetensors.SafetensorError) as error:
-                    raise InputError(f"Cannot read {path}: {error}") from error
                 for stored_name in file.keys():  # noqa: SIM118
                     name = stored_name
                     for new, old in (renames or {}).items():

@@ -1,14 +1,27 @@
 """Typed access to a checkpoint's JSON files, so that no option is silently ignored or misread."""
 
+import contextlib
 import dataclasses
-import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
+import safetensors
+
+from trust_jax.data.storage import read_json_object
 from trust_jax.errors import InputError
 
 T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a failure to read one of a checkpoint's files into an `InputError`."""
+    try:
+        yield
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +37,8 @@ class Config:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            values = json.loads(path.read_bytes())
-        except (OSError, RecursionError, ValueError) as error:
-            raise InputError(f"Cannot read {path}: {error}") from error
-        if not isinstance(values, dict):
-            raise InputError(f"{path} must hold a JSON object.")
-        return cls(values, str(path))
+        with reading(path):
+            return cls(read_json_object(path), str(path))
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,27 +11,39 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from trust_jax.data.class_names import check_encodable
+from trust_jax.data.class_names import check_encodable, plain_name
 from trust_jax.errors import InputError
-from trust_jax.models.checkpoint import Checkpoint
+from trust_jax.models.checkpoint import ModelCheckpoint
 from trust_jax.models.detr import load_detr
 from trust_jax.models.grounding_dino.model import load_grounding_dino
-from trust_jax.models.merging import merge_tiles
-from trust_jax.models.network import Network, Predictions
 from trust_jax.models.preprocessing import SHORT_SIDES, Preprocessor, checked_side
+from trust_jax.models.queries import QueryOutputs, merge_tiles
 from trust_jax.models.tiling import TILE_SIZES, Tiles, cut_tiles
-from trust_jax.types import FrameOutputs, Image, Origin, split_time
+from trust_jax.types import DetectorSpec, FrameOutputs, Image, Origin, split_time
 
 DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"
 MAX_CLASSES = 16_384
 
-_LOADERS: dict[str, Callable[[Checkpoint, tuple[str, ...] | None, DTypeLike], Network]] = {
+# Left to their default, GPUs and TPUs round the operands of float32 products to 11 or 8 bits.
+MATMUL_PRECISION = {"float32": "highest", "bfloat16": "default"}
+
+
+class Network(Protocol):
+    """A pytree of parameters, already specialised to the requested classes."""
+
+    spec: DetectorSpec
+
+    def __call__(
+        self, image: Float[Array, "height width 3"], pad_size: tuple[int, int] = (0, 0)
+    ) -> QueryOutputs:
+        """The backbone sees the image padded to `pad_size`, and the transformer only the image."""
+
+
+_LOADERS: dict[str, Callable[[ModelCheckpoint, tuple[str, ...] | None, DTypeLike], Network]] = {
     "detr": load_detr,
     "grounding-dino": load_grounding_dino,
     "mm-grounding-dino": load_grounding_dino,
 }
-# Left to their default, GPUs and TPUs round the operands of float32 products to 11 or 8 bits.
-MATMUL_PRECISION = {"float32": "highest", "bfloat16": "default"}
 
 
 class PreparedFrame(NamedTuple):
@@ -64,7 +76,7 @@ class Detector:
 
         @jax.jit
         def detect(parameters: list[Array], frame: PreparedFrame) -> FrameOutputs:
-            def predict(pixels: Any) -> Predictions:
+            def predict(pixels: Any) -> QueryOutputs:
                 network = jax.tree.unflatten(structure, parameters)
                 with jax.default_matmul_precision(MATMUL_PRECISION[origin.dtype]):
                     return network(preprocessor.normalise(pixels), preprocessor.pad_size)
@@ -105,7 +117,7 @@ def _chosen_device(array: Any) -> Any:
     return array.device if is_on_device and array.committed else None
 
 
-def frame_outputs(predictions: Predictions, frame: PreparedFrame) -> FrameOutputs:
+def frame_outputs(predictions: QueryOutputs, frame: PreparedFrame) -> FrameOutputs:
     """Puts a network's predictions in terms of the original image."""
     return FrameOutputs(
         boxes=predictions.boxes * jnp.tile(frame.image_size, 2),
@@ -150,7 +162,7 @@ def load_detector(
     size = checked_side("size", size, SHORT_SIDES)
     tile_size = checked_side("tile_size", tile_size, TILE_SIZES)
     names = None if classes is None else _checked_names(classes)
-    checkpoint = Checkpoint(model, revision, _LOADERS)
+    checkpoint = ModelCheckpoint(model, revision, _LOADERS)
     model_type = checkpoint.config.get("model_type", "")
     if model_type not in _LOADERS:
         raise checkpoint.config.error(
@@ -174,8 +186,7 @@ def _checked_names(classes: Iterable[str]) -> tuple[str, ...]:
     for name in names:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"A class name must be text and not blank, but one is {name!r}.")
-        key = " ".join(name.casefold().split())
-        if key in seen:
+        if (key := plain_name(name)) in seen:
             raise InputError(f"Classes {seen[key]!r} and {name!r} are the same; remove one.")
         seen[key] = name
     check_encodable(names, "The classes")

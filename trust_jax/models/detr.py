@@ -9,14 +9,15 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from trust_jax.data.class_names import plain_name
 from trust_jax.detection.boxes import from_centres
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.filters.arrays import stack
-from trust_jax.models.checkpoint import Checkpoint, Weights
+from trust_jax.models.checkpoint import ModelCheckpoint, Weights
 from trust_jax.models.config import Config
-from trust_jax.models.convolution import Conv
 from trust_jax.models.layers import (
     Attention,
+    Conv,
     FeatureMap,
     LayerNorm,
     Linear,
@@ -26,9 +27,9 @@ from trust_jax.models.layers import (
     grid_embedding,
     pad,
     prediction_head,
+    scan_layers,
 )
-from trust_jax.models.loops import scan_layers
-from trust_jax.models.network import Predictions
+from trust_jax.models.queries import QueryOutputs
 from trust_jax.models.resnet import ResNet, ResNetConfig, read_resnet_config
 from trust_jax.types import SATURATING, DetectorSpec
 
@@ -50,7 +51,7 @@ class DetrConfig:
     auxiliary_loss: bool = False
 
 
-class EncoderLayer(nnx.Module):
+class DetrEncoderLayer(nnx.Module):
     def __init__(self, weights: Weights, config: DetrConfig) -> None:
         width, heads = config.d_model, config.encoder_attention_heads
         self.attention = Attention(weights / "self_attn", _PROJECTIONS, width, heads)
@@ -63,7 +64,7 @@ class EncoderLayer(nnx.Module):
         return self.mlp_norm(x + self.mlp(x))
 
 
-class DecoderLayer(nnx.Module):
+class DetrDecoderLayer(nnx.Module):
     def __init__(self, weights: Weights, config: DetrConfig) -> None:
         width, heads = config.d_model, config.decoder_attention_heads
         self.attention = Attention(weights / "self_attn", _PROJECTIONS, width, heads)
@@ -98,13 +99,15 @@ class Detr(nnx.Module):
         )
         self.projection = Conv.load(model / "input_projection", backbone.hidden_sizes[-1], width, 1)
         self.encoder = stack(
-            EncoderLayer(model / "encoder.layers" / i, config) for i in range(config.encoder_layers)
+            DetrEncoderLayer(model / "encoder.layers" / i, config)
+            for i in range(config.encoder_layers)
         )
         self.query_positions = nnx.Param(
             model.take("query_position_embeddings.weight", config.num_queries, width)
         )
         self.decoder = stack(
-            DecoderLayer(model / "decoder.layers" / i, config) for i in range(config.decoder_layers)
+            DetrDecoderLayer(model / "decoder.layers" / i, config)
+            for i in range(config.decoder_layers)
         )
         self.decoder_norm = LayerNorm(model / "decoder.layernorm", width)
         self.normalises_each_layer = config.auxiliary_loss  # As transformers does.
@@ -112,12 +115,12 @@ class Detr(nnx.Module):
         self.classifier = Linear(weights / "class_labels_classifier", width, num_labels + 1)
         self.box_head = prediction_head(weights / "bbox_predictor", width, width, width, 4)
 
-    def __call__(self, image: FeatureMap, pad_size: tuple[int, int] = (0, 0)) -> Predictions:
+    def __call__(self, image: FeatureMap, pad_size: tuple[int, int] = (0, 0)) -> QueryOutputs:
         feature_map = crop_padding(self.backbone(pad(image, pad_size)), image, pad_size)
         features = self.query_features(self.projection(feature_map))
         logits, rows = self.classifier(features), self.class_rows[...]
         boxes = jax.nn.sigmoid(self.box_head(features))
-        return Predictions(
+        return QueryOutputs(
             boxes=from_centres(boxes[:, :2], boxes[:, 2:]),
             scores=jax.nn.softmax(logits)[:, rows].max(-1),
             class_logits=logits[:, rows],
@@ -132,14 +135,16 @@ class Detr(nnx.Module):
         )
         keys, query_positions = memory + positions, self.query_positions[...]
 
-        def decode(layer: DecoderLayer, x: Tokens) -> Tokens:
+        def decode(layer: DetrDecoderLayer, x: Tokens) -> Tokens:
             x = layer(x, query_positions, keys, memory)
             return self.decoder_norm(x) if self.normalises_each_layer else x
 
         return self.decoder_norm(scan_layers(decode, self.decoder, jnp.zeros_like(query_positions)))
 
 
-def load_detr(checkpoint: Checkpoint, classes: tuple[str, ...] | None, dtype: DTypeLike) -> Detr:
+def load_detr(
+    checkpoint: ModelCheckpoint, classes: tuple[str, ...] | None, dtype: DTypeLike
+) -> Detr:
     """Loads DETR for some of its labels, or for all of them."""
     config = checkpoint.config
     config.require(activation_function="relu", position_embedding_type="sine", dilation=False)
@@ -159,8 +164,9 @@ def _labels(config: Config) -> list[str]:
 
 
 def _row_of(name: str, labels: list[str]) -> int:
+    wanted = plain_name(name)
     known = {row: label for row, label in enumerate(labels) if label != _UNUSED_LABEL}
-    rows = [row for row, label in known.items() if label.casefold() == name.strip().casefold()]
+    rows = [row for row, label in known.items() if plain_name(label) == wanted]
     if not rows:
         raise unknown_name("class", name, known.values())
     if len(rows) > 1:

@@ -25,7 +25,7 @@ WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _PATIENCE = {"cached": 3.0, "settings": 20.0, "weights": 120.0}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.pt)(?<!\.pth)(?<!\.onnx)(?<!\.safetensors)")
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def fetch(
@@ -66,7 +66,7 @@ def fetch(
                 f"Face hub: {_explain(error, revision)}{_alternatives(model_types)}"
             ) from error
         if commit not in (revision, cached.name):
-            _log.warning("Using the cached %s: its newer commit could not be fetched.", hub_id)
+            logger.warning("Using the cached %s: its newer commit could not be fetched.", hub_id)
         return cached
     if commit not in (revision, cached.name):
         # The branch moves last, so that an interrupted update leaves the old commit in use.
@@ -89,10 +89,8 @@ def weight_files(folder: Path) -> list[Path]:
 def is_complete(folder: Path) -> bool:
     """Whether a folder has all that loading needs. An interrupted download leaves only a part."""
     try:
-        has_text, shards = (
-            "text_config" in Config.read(folder / "config.json"),
-            weight_files(folder),
-        )
+        has_text = "text_config" in Config.read(folder / "config.json")
+        shards = weight_files(folder)
     except InputError:
         return False
     needs = [["preprocessor_config.json", "processor_config.json"], *([s.name] for s in shards)]

@@ -6,12 +6,14 @@ the checkpoint's `dtype`; sums, norms, softmaxes and coordinates are always floa
 
 import itertools
 from collections.abc import Callable
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from trust_jax.errors import InputError
@@ -19,6 +21,8 @@ from trust_jax.models.checkpoint import Weights
 
 Tokens = Float[Array, "*batch tokens width"]
 FeatureMap = Float[Array, "height width channels"]
+Stacked = TypeVar("Stacked")
+Carry = TypeVar("Carry")
 
 BERT_PROJECTIONS = ("self.query", "self.key", "self.value", "output.dense")
 """What BERT and the vision transformers modelled on it call the parts of `Attention`."""
@@ -39,6 +43,11 @@ def take_rows(table: Float[Array, "rows width"], indices: Int[Array, "..."]) -> 
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def scan_layers(apply: Callable[[Stacked, Carry], Carry], layers: Stacked, carry: Carry) -> Carry:
+    """Applies stacked layers in turn. Only one is compiled, which keeps the program small."""
+    return lax.scan(lambda carry, layer: (apply(layer, carry), None), carry, layers)[0]
+
+
 class Linear(nnx.Module):
     def __init__(self, weights: Weights, inputs: int, outputs: int) -> None:
         kernel = weights.take("weight", outputs, inputs).T
@@ -47,6 +56,44 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         return project(x, self.kernel[...]) + self.bias[...]
+
+
+class Conv(nnx.Module):
+    """A square convolution. Odd kernels pad as torch's `padding=size // 2`; even ones do not."""
+
+    def __init__(
+        self,
+        kernel: Float[np.ndarray, "outputs inputs size size"],
+        bias: Float[np.ndarray, " outputs"],
+        dtype: DTypeLike,
+        stride: int = 1,
+    ) -> None:
+        self.kernel = nnx.Param(kernel.transpose(2, 3, 1, 0).astype(dtype, copy=False))
+        self.bias = nnx.Param(bias)
+        self.stride = stride
+
+    @classmethod
+    def load(cls, weights: Weights, inputs: int, outputs: int, size: int, stride: int = 1) -> Self:
+        kernel = weights.take("weight", outputs, inputs, size, size)
+        return cls(kernel, weights.take("bias", outputs), weights.dtype, stride)
+
+    def __call__(self, x: FeatureMap) -> FeatureMap:
+        return self.without_bias(x) + self.bias[...]
+
+    def without_bias(self, x: FeatureMap) -> FeatureMap:
+        kernel = self.kernel[...]
+        size = len(kernel)
+        if size == 1:
+            return project(x[:: self.stride, :: self.stride], kernel[0, 0])
+        padding = size // 2 if size % 2 else 0
+        return lax.conv_general_dilated(
+            x[None].astype(kernel.dtype),
+            kernel,
+            (self.stride,) * 2,
+            [(padding, padding)] * 2,
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            preferred_element_type=jnp.float32,
+        )[0]
 
 
 class LayerNorm(nnx.Module):

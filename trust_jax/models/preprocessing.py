@@ -8,12 +8,11 @@ import numpy as np
 import PIL.Image
 from jaxtyping import Array, Float, UInt8
 
+from trust_jax.data.images import check_image
 from trust_jax.errors import InputError
 from trust_jax.models.config import Config
 from trust_jax.types import Image
 
-MAX_IMAGE_SIDE = 16_384
-"""The longest side of an image that is accepted."""
 SHORT_SIDES = range(32, 2049)
 """What `size` may be."""
 MAX_NETWORK_PIXELS = 2048 * 4096
@@ -95,7 +94,7 @@ class Preprocessor:
 
     def resize(self, image: Image) -> Image:
         """Checks an image and returns a copy at the size that the network sees."""
-        _check_image(image)
+        check_image(image)
         height, width = self.resized_shape(*image.shape[:2])
         return np.asarray(PIL.Image.fromarray(image).resize((width, height), self.resample))
 
@@ -161,13 +160,3 @@ def _with_short_side(saved: FitSides | FitBox | FixedShape | None, size: int) ->
     sides = saved if isinstance(saved, FitSides) else _USUAL_SIDES
     # The cap on the long side grows with a larger size, which it would otherwise undo.
     return FitSides(size, max(sides.long, sides.long * size // sides.short))
-
-
-def _check_image(image: Image) -> None:
-    is_array = isinstance(image, np.ndarray)
-    if not (is_array and image.dtype == np.uint8 and image.ndim == 3 and image.shape[2] == 3):
-        found = f"{image.dtype} {list(image.shape)}" if is_array else type(image).__name__
-        raise InputError(f"An image must be a uint8 NumPy array [height, width, 3], not {found}.")
-    height, width, _ = image.shape
-    if min(height, width) < 1 or max(height, width) > MAX_IMAGE_SIDE:
-        raise InputError(f"Image sides must be 1 to {MAX_IMAGE_SIDE} pixels, not {width}x{height}.")

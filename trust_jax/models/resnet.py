@@ -12,8 +12,7 @@ from jaxtyping import Float
 
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.config import Config
-from trust_jax.models.convolution import Conv
-from trust_jax.models.layers import FeatureMap
+from trust_jax.models.layers import Conv, FeatureMap
 from trust_jax.models.winograd import WinogradConv
 
 _TIMM_DEPTHS = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}

@@ -16,8 +16,8 @@ from jaxtyping import Array
 
 from trust_jax.data.masks import LabelScheme
 from trust_jax.errors import InputError
-from trust_jax.models.checkpoint import Checkpoint, Weights
-from trust_jax.models.config import Config
+from trust_jax.models.checkpoint import ModelCheckpoint, Weights
+from trust_jax.models.config import Config, reading
 from trust_jax.models.preprocessing import Preprocessor
 from trust_jax.models.segformer.network import Segformer, SegformerConfig
 from trust_jax.models.segformer.operations import FILTERS
@@ -27,7 +27,7 @@ DEFAULT_MODEL = "nvidia/segformer-b0-finetuned-cityscapes-1024-1024"
 _DEFAULT_REVISION = "a8df754056355c08d3d8c9c4f5b5988e4bd2f676"
 MAX_CLASSES = 255
 """So that masks fit 8 bits, with a value to spare for void."""
-MAX_SIDE = 2048
+MAX_NETWORK_SIDE = 2048
 """The longest side that the network is run at."""
 
 PROMPTS_FILE = "model_prompts.safetensors"
@@ -165,7 +165,7 @@ class SegmenterFiles:
         revision: str | None = None,
     ) -> None:
         pinned = _DEFAULT_REVISION if model == DEFAULT_MODEL else None
-        self.checkpoint = Checkpoint(model, revision or pinned, ["segformer"])
+        self.checkpoint = ModelCheckpoint(model, revision or pinned, ["segformer"])
         self.spec = _read_spec(self.checkpoint, size)
 
     def load(self) -> Segmenter:
@@ -215,7 +215,7 @@ def checkpoint_tensors(parameters: Parameters) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _read_spec(checkpoint: Checkpoint, size: tuple[int, int] | None) -> SegmenterSpec:
+def _read_spec(checkpoint: ModelCheckpoint, size: tuple[int, int] | None) -> SegmenterSpec:
     config = SegformerConfig.read(checkpoint.config)
     images = checkpoint.image_processor_config()
     width, height = _checked_size(_own_size(images) if size is None else size, config.min_side)
@@ -281,21 +281,19 @@ def _own_size(images: Config) -> tuple[int, int]:
 def _checked_size(size: tuple[int, int], least: int) -> tuple[int, int]:
     sides = size if isinstance(size, tuple | list) else ()
     if len(sides) != 2 or not all(
-        isinstance(side, numbers.Integral) and least <= side <= MAX_SIDE for side in sides
+        isinstance(side, numbers.Integral) and least <= side <= MAX_NETWORK_SIDE for side in sides
     ):
         raise InputError(
-            f"size must be a width and a height of {least} to {MAX_SIDE} pixels, not {size!r}."
+            f"size must be a width and a height of {least} to {MAX_NETWORK_SIDE} pixels, "
+            f"not {size!r}."
         )
     return int(size[0]), int(size[1])
 
 
 def _read_prompts(path: Path) -> tuple[str, Parameters]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            prompts = {name: file.get_tensor(name).astype(np.float32) for name in file.keys()}  # noqa: SIM118
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
+    with reading(path), safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+        prompts = {name: file.get_tensor(name).astype(np.float32) for name in file.keys()}  # noqa: SIM118
     if metadata.get("version") != _PROMPTS_VERSION or "prompt" not in metadata:
         raise InputError(
             f"{path} is not a prompt file of version {_PROMPTS_VERSION}. "

@@ -13,17 +13,17 @@ from trust_jax.chunks import map_chunks
 from trust_jax.filters.arrays import stack
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.config import Config
-from trust_jax.models.convolution import Conv
 from trust_jax.models.layers import (
     BERT_PROJECTIONS,
     Attention,
+    Conv,
     FeatureMap,
     LayerNorm,
     Tokens,
     bert_feed_forward,
     project,
+    scan_layers,
 )
-from trust_jax.models.loops import scan_layers
 
 _CHUNK_TOKENS = 1024
 _PADDING = -1

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
+from trust_jax.data.images import MAX_SIDE
 from trust_jax.errors import InputError
-from trust_jax.models.preprocessing import MAX_IMAGE_SIDE, Preprocessor
+from trust_jax.models.preprocessing import Preprocessor
 from trust_jax.types import Image
 
-TILE_SIZES = range(32, MAX_IMAGE_SIDE + 1)
+TILE_SIZES = range(32, MAX_SIDE + 1)
 """What `tile_size` may be."""
 MAX_TILES = 512
 """The most tiles in one image."""

@@ -14,7 +14,7 @@ from trust_jax.models.segformer.operations import Logits, depthwise, log_softmax
 from trust_jax.models.segmenter import Segmenter
 from trust_jax.segmentation.state import BLENDING_RULES, MethodSettings, State, Statistics
 
-Inputs = Float[Array, "batch height width 3"]
+NormalisedImages = Float[Array, "batch height width 3"]
 """Normalised images, as the network takes them."""
 
 _MAX_ROTATION = jnp.pi / 12  # Of AugBN's copy.
@@ -36,7 +36,7 @@ class Model:
         self.state, self.network, self.key = state, segmenter.network, key
         self.prompt = state.prompt_layout.build(segmenter.prompts)
 
-    def __call__(self, images: Inputs, context: Any = None) -> Outputs:
+    def __call__(self, images: NormalisedImages, context: Any = None) -> Outputs:
         settings, head, count = self.state.settings, self.network.head, len(images)
         if settings.normalisation == "augmented":
             images, context = _doubled(images, _distorted(images, self.key), context)
@@ -45,7 +45,9 @@ class Model:
         activations = head.activate(features[:count])
         return Outputs(head.classify(activations), activations, statistics)
 
-    def over_views(self, scales: tuple[Inputs, ...], context: Any) -> tuple[Outputs, Logits]:
+    def over_views(
+        self, scales: tuple[NormalisedImages, ...], context: Any
+    ) -> tuple[Outputs, Logits]:
         """Returns the unaugmented view's outputs, and logits for the average of all views."""
         if self.state.settings.views == "one":
             plain = self(scales[0], context)
@@ -62,7 +64,7 @@ class Model:
         mean = total / (2 * len(scales))
         return plain, log_softmax(mean) if as_logits else jnp.log(mean + jnp.finfo(mean.dtype).tiny)
 
-    def _features(self, images: Inputs, context: Any) -> Features:
+    def _features(self, images: NormalisedImages, context: Any) -> Features:
         def one(inputs: tuple[Array, Any]) -> Array:
             return self.network.features(inputs[0], self.prompt, inputs[1])
 
@@ -112,11 +114,13 @@ def _renormalise(features: Features, batch: Moments, reference: Moments) -> Feat
     return batch.normalise(features) * ratio + shift
 
 
-def _doubled(images: Inputs, copies: Inputs, context: Any) -> tuple[Inputs, Any]:
+def _doubled(
+    images: NormalisedImages, copies: NormalisedImages, context: Any
+) -> tuple[NormalisedImages, Any]:
     return jax.tree.map(lambda *x: jnp.concatenate(x), (images, context), (copies, context))
 
 
-def _distorted(images: Inputs, key: PRNGKeyArray) -> Inputs:
+def _distorted(images: NormalisedImages, key: PRNGKeyArray) -> NormalisedImages:
     """Returns a blurred copy of each image, turned by a random angle, for AugBN."""
     _, height, width, _ = images.shape
     binomial = jnp.array([0.25, 0.5, 0.25])

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from trust_jax.filters.exposure import init as init_exposure
 from trust_jax.models.segformer import operations as ops
 from trust_jax.models.segformer.operations import Logits, PerPixel
-from trust_jax.segmentation.forward import Inputs, Model, Outputs
+from trust_jax.segmentation.forward import Model, NormalisedImages, Outputs
 from trust_jax.segmentation.state import TRAINED, MemoryBank, State, Trained, optimiser
 
 _SHARPNESS = 20.0  # Of the memory's vote: the inverse temperature of cosine similarities.
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     """One batch on its way through a method's links. Maps have the network's input size."""
 
     state: State  # With what earlier links have learned from this batch.
-    images: Inputs
+    images: NormalisedImages
     context: Any  # What the prompt needs to know of each image.
     keys: Mapping[str, PRNGKeyArray]  # One for each use: a link left out changes no other's draws.
     plain: Outputs  # For the unaugmented view, from the teacher if there is one.

@@ -11,7 +11,7 @@ from trust_jax.models.segmenter import Segmenter
 from trust_jax.segmentation.links import ORDER, Link
 from trust_jax.segmentation.presets import DEFAULT_METHOD, METHODS
 from trust_jax.segmentation.state import MethodSettings, State, initial_state
-from trust_jax.segmentation.steps import Images, step
+from trust_jax.segmentation.steps import ImageOrStack, step
 from trust_jax.settings import checked_settings
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class SegmentationAdapter(NamedTuple):
     """A method: a pair of pure functions. `step` fits `jax.jit` and `lax.scan`."""
 
     init: Callable[[Segmenter], State]
-    step: Callable[[State, Images], tuple[State, Int[Array, "*batch height width"]]]
+    step: Callable[[State, ImageOrStack], tuple[State, Int[Array, "*batch height width"]]]
 
 
 def chain(*links: Link, seed: int = 0) -> SegmentationAdapter:

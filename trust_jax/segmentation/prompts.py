@@ -17,8 +17,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from trust_jax.filters.arrays import stack
 from trust_jax.models.checkpoint import Weights
-from trust_jax.models.layers import FeatureMap, Linear, gelu
-from trust_jax.models.loops import scan_layers
+from trust_jax.models.layers import FeatureMap, Linear, gelu, scan_layers
 from trust_jax.models.segformer import operations as ops
 from trust_jax.models.segformer.network import Block, Features, Head, Hook, PatchEmbedding
 from trust_jax.models.segmenter import Parameters, SegmenterSpec

@@ -14,9 +14,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 
+from trust_jax.data.images import check_image
 from trust_jax.errors import InputError
 from trust_jax.filters import exposure
-from trust_jax.models.preprocessing import MAX_IMAGE_SIDE
 from trust_jax.models.segformer import operations as ops
 from trust_jax.models.segformer.operations import CLASS_AXIS, Logits, PerPixel
 from trust_jax.models.segmenter import SegmenterSpec
@@ -24,12 +24,12 @@ from trust_jax.segmentation.forward import Model, Outputs
 from trust_jax.segmentation.links import Batch
 from trust_jax.segmentation.state import VIEWS, Learned, State, Trained
 
-Images = UInt8[ArrayLike, "*batch height width 3"]
+ImageOrStack = UInt8[ArrayLike, "*batch height width 3"]
 """One RGB image, or a stack of them that makes one batch."""
 _ClassIds = Int[Array, "batch rows columns"]
 _Truth = tuple[_ClassIds, Float[Array, ""]]
 """True labels, and the share of pixels that may learn from them."""
-_Levels = exposure.ExposureState | None
+_Exposure = exposure.ExposureState | None
 _PROGRAMS_KEPT = 32
 
 OBJECTIVES: dict[str, Callable[[Logits, Logits], PerPixel]] = {
@@ -57,19 +57,22 @@ class Prediction(NamedTuple):
     loss: Float[Array, ""]
 
 
-def step(state: State, image: Images) -> tuple[State, Int[Array, "*batch height width"]]:
+def step(state: State, image: ImageOrStack) -> tuple[State, Int[Array, "*batch height width"]]:
     """Returns the next state and the mask."""
     state, logits, _ = _adapt(state, _checked(image))
     return state, _compiled(_mask, np.shape(image)[:-1])(logits)
 
 
-def detailed_step(state: State, image: Images) -> tuple[State, Prediction]:
+def detailed_step(state: State, image: ImageOrStack) -> tuple[State, Prediction]:
     """Like `step`, with the confidence and the loss."""
     return _predict(state, _checked(image))
 
 
 def oracle_step(
-    state: State, image: Images, labels: Int[ArrayLike, "*batch height width"], share: float = 1.0
+    state: State,
+    image: ImageOrStack,
+    labels: Int[ArrayLike, "*batch height width"],
+    share: float = 1.0,
 ) -> tuple[State, Prediction]:
     """Like `detailed_step`, but a random `share` of the pixels learn from their TRUE labels.
 
@@ -103,7 +106,7 @@ def _adapt(state: State, pixels: Array, truth: _Truth | None = None) -> tuple[St
 @jax.jit
 @jax.default_matmul_precision("highest")  # GPUs and TPUs would round the operands.
 def update(
-    state: State, scales: tuple[Array, ...], levels: _Levels, truth: _Truth | None
+    state: State, scales: tuple[Array, ...], levels: _Exposure, truth: _Truth | None
 ) -> tuple[Learned, Logits, Float[Array, ""]]:
     """Predicts, then runs the method's links. Returns what was learned, the logits and the loss.
 
@@ -180,12 +183,8 @@ def _compiled(function: Callable[..., Any], *static: Hashable) -> Callable[..., 
 
 
 def _prepare(
-    shape: tuple[int, ...],
-    views: str,
-    spec: SegmenterSpec,
-    levels: _Levels,
-    pixels: Array,
-) -> tuple[_Levels, tuple[Array, ...]]:
+    shape: tuple[int, ...], views: str, spec: SegmenterSpec, levels: _Exposure, pixels: Array
+) -> tuple[_Exposure, tuple[Array, ...]]:
     pixels = pixels.reshape(-1, *shape[-3:])
     if levels:
         levels, pixels = jax.lax.scan(exposure.step, levels, pixels)
@@ -208,14 +207,6 @@ def _mask(shape: tuple[int, ...], logits: Array) -> Array:
     return _mask_and_confidence(shape, logits)[0]
 
 
-def _checked(image: Images) -> Array:
-    if not isinstance(image, np.ndarray | jax.Array):
-        raise InputError(f"An image must be a uint8 array, not a {type(image).__name__}.")
-    *sides, channels = image.shape or (0,)
-    fits = len(sides) in (2, 3) and all(0 < side <= MAX_IMAGE_SIDE for side in sides)
-    if image.dtype != np.uint8 or channels != 3 or not fits:
-        raise InputError(
-            f"An image must be uint8 [height, width, 3] with sides of 1 to {MAX_IMAGE_SIDE}, or a "
-            f"stack of such, not {image.dtype} {list(image.shape)}."
-        )
+def _checked(image: ImageOrStack) -> Array:
+    check_image(image, np.ndarray | jax.Array, ranks=(3, 4))
     return jax.device_put(image)

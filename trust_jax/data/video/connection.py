@@ -126,7 +126,7 @@ class Connection:
                 does not come, so a new gap is added to these and counts as a drop.
         """
         error: BaseException | None = None
-        count, is_partial, progress = 0, False, _Progress(self.format)
+        count, is_partial, progress = 0, False, _SecondsRead(self.format)
         is_finished_playlist = self.is_file and self.scheme and self.format in _PLAYLISTS
         stamp, allowed_gap = math.inf, max(LENGTH_TOLERANCE, 3 / self.fps)
         with self._container:
@@ -167,7 +167,7 @@ class Connection:
                 sleep(0.005)
 
     def _judge_end(
-        self, count: int, error: BaseException | None, is_partial: bool, progress: "_Progress"
+        self, count: int, error: BaseException | None, is_partial: bool, progress: "_SecondsRead"
     ) -> None:
         """FFmpeg reports most early ends as ordinary ones, so each format gives other evidence."""
         form = self.format.partition(",")[0]
@@ -213,7 +213,7 @@ class Connection:
         return True
 
 
-class _Progress:
+class _SecondsRead:
     """The seconds that have been read of each stream. The sound may outlast the video."""
 
     def __init__(self, form: str) -> None:

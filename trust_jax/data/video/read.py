@@ -21,7 +21,7 @@ from trust_jax.data.video.streams import (
 from trust_jax.errors import CutShort, InputError
 from trust_jax.types import Image
 
-Source = str | os.PathLike | Stream | IO[bytes]
+VideoSource = str | os.PathLike | Stream | IO[bytes]
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Video(NamedTuple):
 
 
 def read_video(
-    source: Source, *, fps: float | None = None, every_frame: bool = False, live: bool = False
+    source: VideoSource, *, fps: float | None = None, every_frame: bool = False, live: bool = False
 ) -> Iterator[tuple[float, Image]]:
     """Yields the time in seconds and the upright RGB image of each frame.
 
@@ -66,7 +66,7 @@ def read_video(
     return open_video(source, fps=fps).frames
 
 
-def open_video(source: Source, *, fps: float | None = None) -> Video:
+def open_video(source: VideoSource, *, fps: float | None = None) -> Video:
     """Like `read_video`, with the frame rate and length."""
     if fps is not None and not 0 < fps < math.inf:
         raise InputError(f"fps must be positive, not {fps}.")

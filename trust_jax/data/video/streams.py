@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from trust_jax.errors import InputError
 
-Frame = TypeVar("Frame")
+Item = TypeVar("Item")
 
 DEFAULT_FPS = 25.0
 """For input that carries no times, as in FFmpeg."""
@@ -113,7 +113,7 @@ def without_secrets(address: str) -> str:
     return url[1] + (host[1] if host else "...")
 
 
-def timed_by_arrival(frames: Iterator[Frame]) -> Iterator[tuple[float, Frame]]:
+def timed_by_arrival(frames: Iterator[Item]) -> Iterator[tuple[float, Item]]:
     """Times frames by the clock, from the first, for a format without timestamps."""
     first = None
     for frame in frames:
@@ -123,8 +123,8 @@ def timed_by_arrival(frames: Iterator[Frame]) -> Iterator[tuple[float, Frame]]:
 
 
 def keeping_up(
-    frames: Iterator[tuple[float, Frame]], name: str, started: float, declared: float
-) -> Iterator[tuple[float, Frame]]:
+    frames: Iterator[tuple[float, Item]], name: str, started: float, declared: float
+) -> Iterator[tuple[float, Item]]:
     """Yields every frame of the `declared` seconds, and after those always the newest.
 
     A file may declare its whole length, and a camera declares none or its first fragment's.
@@ -143,8 +143,8 @@ def keeping_up(
 
 
 def _in_real_time(
-    frames: Iterator[tuple[float, Frame]], started: float
-) -> Iterator[tuple[float, Frame]]:
+    frames: Iterator[tuple[float, Item]], started: float
+) -> Iterator[tuple[float, Item]]:
     """Holds back frames that arrive early, as a player does."""
     for time, frame in frames:
         early = started + time / _MAX_SPEED - monotonic()
@@ -153,10 +153,10 @@ def _in_real_time(
         yield time, frame
 
 
-def _newest(first: Frame, frames: Iterator[Frame], name: str) -> Iterator[Frame]:
+def _newest(first: Item, frames: Iterator[Item], name: str) -> Iterator[Item]:
     """Yields `first` and then always the newest of `frames`, which a thread keeps reading."""
     changed, unwanted = threading.Condition(), threading.Event()
-    latest: list[Frame] = []
+    latest: list[Item] = []
     dropped, ended, failure = 0, False, None
 
     def read() -> None:
@@ -175,7 +175,7 @@ def _newest(first: Frame, frames: Iterator[Frame], name: str) -> Iterator[Frame]
             ended = True
             changed.notify()
 
-    def take() -> Frame | None:
+    def take() -> Item | None:
         with changed:
             changed.wait_for(lambda: latest or ended)
             return latest.pop() if latest else None

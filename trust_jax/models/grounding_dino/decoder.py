@@ -20,14 +20,15 @@ from trust_jax.models.layers import (
     Tokens,
     feed_forward,
     prediction_head,
+    scan_layers,
     sine_embedding,
 )
-from trust_jax.models.loops import scan_layers
 
-Boxes = Float[Array, "queries 4"]
+CentredBoxes = Float[Array, "queries 4"]
 """Centre x, centre y, width and height, as shares of the image."""
 
-_Refinement = tuple[Tokens, Boxes, Boxes]  # Queries, their boxes, and the boxes one layer earlier.
+# Queries, their boxes, and the boxes one layer earlier.
+_Refinement = tuple[Tokens, CentredBoxes, CentredBoxes]
 
 
 class Memory(NamedTuple):
@@ -56,7 +57,7 @@ class Proposals(nnx.Module):
         logits = self._features(tokens, usable) @ memory.text.T
         return (logits + memory.padding_bias).max(-1)
 
-    def boxes(self, memory: Memory, chosen: Int[Array, " queries"]) -> Boxes:
+    def boxes(self, memory: Memory, chosen: Int[Array, " queries"]) -> CentredBoxes:
         anchors, usable = (array[chosen] for array in _anchors(memory.pyramid))
         offsets = self.box_head(self._features(memory.image[chosen], usable))
         return jnp.where(usable, _refine(anchors, offsets), 1)
@@ -77,7 +78,7 @@ def _anchors(pyramid: Pyramid) -> tuple[Float[Array, "tokens 4"], Bool[Array, "t
     return jnp.asarray(anchors), jnp.asarray(usable)
 
 
-def _refine(boxes: Boxes, offsets: Float[Array, "queries 4"]) -> Boxes:
+def _refine(boxes: CentredBoxes, offsets: Float[Array, "queries 4"]) -> CentredBoxes:
     boxes = jnp.clip(boxes, 1e-5, 1 - 1e-5)
     return jax.nn.sigmoid(jnp.log(boxes / (1 - boxes)) + offsets)
 
@@ -124,7 +125,7 @@ class DecoderLayer(nnx.Module):
         head = layer_head(root, "bbox_embed", index, config.decoder_bbox_embed_share, final=False)
         self.box_head = _box_head(head, width)
 
-    def __call__(self, x: Tokens, positions: Tokens, boxes: Boxes, memory: Memory) -> Tokens:
+    def __call__(self, x: Tokens, positions: Tokens, boxes: CentredBoxes, memory: Memory) -> Tokens:
         x = self.attention_norm(x + self.attention(x + positions, x + positions, x))
         read = self.text_attention(x + positions, memory.text, memory.text, memory.padding_bias)
         x = self.text_norm(x + read)
@@ -155,7 +156,7 @@ class Decoder(nnx.Module):
         if root.has("bbox_embed") and weights.has("bbox_embed"):  # Untied, some serve only losses.
             root.skip(r"bbox_embed\..*")
 
-    def __call__(self, boxes: Boxes, memory: Memory) -> tuple[Tokens, Boxes]:
+    def __call__(self, boxes: CentredBoxes, memory: Memory) -> tuple[Tokens, CentredBoxes]:
         def apply(layer: DecoderLayer, carry: _Refinement) -> _Refinement:
             x, boxes, _ = carry
             in_padded = boxes * jnp.tile(jnp.float32(memory.pyramid.valid_share), 2)

@@ -15,14 +15,14 @@ from trust_jax.detection.boxes import from_centres
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import stack
 from trust_jax.models.bert import BertConfig, encode_texts, read_bert_config
-from trust_jax.models.checkpoint import Checkpoint, Weights
-from trust_jax.models.convolution import Conv
+from trust_jax.models.checkpoint import ModelCheckpoint, Weights
 from trust_jax.models.grounding_dino.config import GroundingDinoConfig
 from trust_jax.models.grounding_dino.decoder import Decoder, Memory, Proposals, layer_head
 from trust_jax.models.grounding_dino.deformable import Pyramid
 from trust_jax.models.grounding_dino.encoder import EncoderLayer
 from trust_jax.models.grounding_dino.prompt import Prompt, build_prompts, load_tokenizer
 from trust_jax.models.layers import (
+    Conv,
     FeatureMap,
     GroupNorm,
     Linear,
@@ -30,11 +30,10 @@ from trust_jax.models.layers import (
     crop_padding,
     grid_embedding,
     pad,
+    scan_layers,
     sine_embedding,
 )
-from trust_jax.models.loops import scan_layers
-from trust_jax.models.merging import merge_prompts
-from trust_jax.models.network import Predictions
+from trust_jax.models.queries import QueryOutputs, merge_prompts
 from trust_jax.models.swin import Swin, SwinConfig, read_swin_config
 from trust_jax.types import MODERATE, DetectorSpec
 
@@ -113,10 +112,10 @@ class GroundingDino(nnx.Module):
         self.decoder = Decoder(weights, config)
         self.logit_scale, self.logit_bias = _logit_calibration(weights, config)
 
-    def __call__(self, image: FeatureMap, pad_size: tuple[int, int] = (0, 0)) -> Predictions:
+    def __call__(self, image: FeatureMap, pad_size: tuple[int, int] = (0, 0)) -> QueryOutputs:
         tokens = self.tokenise(image, pad_size)
 
-        def answer(prompt: Array | int) -> Predictions:
+        def answer(prompt: Array | int) -> QueryOutputs:
             memory = self.encode(tokens, prompt)
             _, chosen = lax.top_k(self.proposals.scores(memory), self.spec.num_queries)
             return self.decode(memory, chosen, prompt)
@@ -167,13 +166,13 @@ class GroundingDino(nnx.Module):
 
     def decode(
         self, memory: Memory, chosen: Int[Array, " queries"], prompt: Array | int
-    ) -> Predictions:
+    ) -> QueryOutputs:
         """Decodes the chosen proposals. A class takes its best token's logit (TRUST, B.2)."""
         features, boxes = self.decoder(self.proposals.boxes(memory, chosen), memory)
         spans = self.prompts.spans[prompt]
         token_logits = self.token_logits(features, memory.text)
         class_logits = jnp.where(spans, token_logits[:, None], -jnp.inf).max(-1)
-        return Predictions(
+        return QueryOutputs(
             boxes=from_centres(boxes[:, :2], boxes[:, 2:]),
             scores=jax.nn.sigmoid(class_logits.max(-1)),
             class_logits=class_logits,
@@ -196,7 +195,7 @@ def _logit_calibration(weights: Weights, config: GroundingDinoConfig) -> tuple[f
 
 
 def load_grounding_dino(
-    checkpoint: Checkpoint, classes: tuple[str, ...] | None, dtype: DTypeLike
+    checkpoint: ModelCheckpoint, classes: tuple[str, ...] | None, dtype: DTypeLike
 ) -> GroundingDino:
     """Loads Grounding DINO or MM-Grounding-DINO, prompted with the class names."""
     if classes is None:

@@ -14,9 +14,16 @@ from jaxtyping import Array, Float
 from trust_jax.filters.arrays import stack
 from trust_jax.models.checkpoint import Weights
 from trust_jax.models.config import Config
-from trust_jax.models.convolution import Conv
-from trust_jax.models.layers import BERT_PROJECTIONS, FeatureMap, LayerNorm, Linear, gelu, project
-from trust_jax.models.loops import scan_layers
+from trust_jax.models.layers import (
+    BERT_PROJECTIONS,
+    Conv,
+    FeatureMap,
+    LayerNorm,
+    Linear,
+    gelu,
+    project,
+    scan_layers,
+)
 from trust_jax.models.segformer.operations import Logits, attend, depthwise, interpolation, mix_rows
 
 EPSILON = 1e-5

@@ -1,6 +1,7 @@
-"""Merging several passes of a network into one answer, with as many rows as each pass."""
+"""What a detection network outputs, and merging several passes into as many rows as one has."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,17 +9,26 @@ from jaxtyping import Array, Bool, Float, Int
 
 from trust_jax.detection import boxes
 from trust_jax.filters.assignment import UNMATCHED, group_greedily, take
-from trust_jax.models.network import Predictions
 
 _SAME_ACROSS_PROMPTS = 0.7  # An IoU, as in the methods' own NMS.
 _SAME_ACROSS_TILES = 0.5  # Lower, because boxes drawn at different scales agree less.
 _EDGE_MARGIN = 0.02  # Of a tile's side. A box that ends this near an edge is cut by it.
 _CUT_WEIGHT = 0.5
 _PIECE_SHARE = 0.7  # A cut box that lies this far inside a better one is a piece of it.
-_WHOLE_PICTURE_BONUS = 1.05  # Where it is about as sure as a tile, its box is the better one.
+_WHOLE_IMAGE_BONUS = 1.05  # Where it is about as sure as a tile, its box is the better one.
 
 
-def merge_prompts(answers: Predictions, class_slots: Int[Array, " classes"]) -> Predictions:
+class QueryOutputs(NamedTuple):
+    """One row per query. Boxes are x0, y0, x1, y1, as shares of the image."""
+
+    boxes: Float[Array, "queries 4"]
+    scores: Float[Array, " queries"]
+    class_logits: Float[Array, "queries classes"]
+    features: Float[Array, "queries dim"]
+    class_embeddings: Float[Array, "classes dim"]
+
+
+def merge_prompts(answers: QueryOutputs, class_slots: Int[Array, " classes"]) -> QueryOutputs:
     """Merges answers about one image and different classes into one row for each object.
 
     An object keeps its best row's box, score and features. Each class gets the best logit that
@@ -45,17 +55,17 @@ def merge_prompts(answers: Predictions, class_slots: Int[Array, " classes"]) -> 
 
 
 def merge_tiles(
-    whole: Predictions, tiles: Predictions, windows: Float[Array, "tiles 4"]
-) -> Predictions:
-    """Merges the answers about a picture and about its tiles, keeping each object's best row.
+    whole: QueryOutputs, tiles: QueryOutputs, windows: Float[Array, "tiles 4"]
+) -> QueryOutputs:
+    """Merges the answers about an image and about its tiles, keeping each object's best row.
 
     Rows of one view never suppress each other, since the network has told those apart itself. A
     box that a tile's edge cuts loses score, and gives way to any better box that it is a piece of.
 
     Args:
-        whole: The picture's. Its class embeddings are kept.
+        whole: The image's. Its class embeddings are kept.
         tiles: Stacked along a leading axis.
-        windows: Each tile's x0, y0, x1, y1, as shares of the picture.
+        windows: Each tile's x0, y0, x1, y1, as shares of the image.
     """
     queries = len(whole.scores)
     views = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), whole, tiles)
@@ -74,7 +84,7 @@ def merge_tiles(
         is_copy = boxes.iou(box, rows.boxes) > _SAME_ACROSS_TILES
         return (view != view[leader]) & (is_piece | is_copy)
 
-    priority = jnp.where(view == 0, _WHOLE_PICTURE_BONUS * rows.scores, rows.scores)
+    priority = jnp.where(view == 0, _WHOLE_IMAGE_BONUS * rows.scores, rows.scores)
     leaders, _ = group_greedily(priority, shows_the_same, queries)
     return _keep(rows, leaders, whole.class_embeddings)
 
@@ -82,7 +92,7 @@ def merge_tiles(
 def _is_cut(
     in_window: Float[Array, "views queries 4"], windows: Float[Array, "views 1 4"]
 ) -> Bool[Array, "views queries"]:
-    """Whether each box reaches an edge of its window that is not an edge of the picture."""
+    """Whether each box reaches an edge of its window that is not an edge of the image."""
 
     def gaps(corners: Array) -> Array:
         return jnp.concatenate([corners[..., :2], 1 - corners[..., 2:]], axis=-1)
@@ -90,15 +100,15 @@ def _is_cut(
     return ((gaps(in_window) < _EDGE_MARGIN) & (gaps(windows) > 0)).any(axis=-1)
 
 
-def _end_to_end(stacked: Predictions) -> Predictions:
+def _end_to_end(stacked: QueryOutputs) -> QueryOutputs:
     return jax.tree.map(lambda field: field.reshape(-1, *field.shape[2:]), stacked)
 
 
 def _keep(
-    rows: Predictions, leaders: Int[Array, " queries"], embeddings: Float[Array, "classes dim"]
-) -> Predictions:
+    rows: QueryOutputs, leaders: Int[Array, " queries"], embeddings: Float[Array, "classes dim"]
+) -> QueryOutputs:
     """Takes the leaders' rows. Any place left over is padding."""
-    return Predictions(
+    return QueryOutputs(
         boxes=take(rows.boxes, leaders),
         scores=take(rows.scores, leaders),
         class_logits=take(rows.class_logits, leaders),
