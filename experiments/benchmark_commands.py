@@ -40,7 +40,7 @@ SEGMENTER = flags.DEFINE_string("segmenter", DEFAULT_MODEL, "The model for segme
 _DETR = "facebook/detr-resnet-50"
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     """The same work as a command's arguments and as a call. Either may be missing."""
 
     name: str
@@ -64,50 +64,50 @@ def repeat_labels(path: Path, frames: int, copies: int, out: Path) -> Path:
     return out
 
 
-def answers(out: Path) -> Iterator[Job]:
+def answers(out: Path) -> Iterator[Workload]:
     arguments = ["detect", VIDEO.value, f"--out={out}"]
-    yield Job("--help", ["detect", "--help"])
-    yield Job("A bad flag", [*arguments, "--threshold=5"], status=2)
-    yield Job("An unknown method", [*arguments, "--method=none"], status=1)
-    yield Job("A missing file", [*arguments, "missing.mp4"], status=1)
-    yield Job("read_video", call=lambda: sum(1 for _ in read_video(VIDEO.value)))
+    yield Workload("--help", ["detect", "--help"])
+    yield Workload("A bad flag", [*arguments, "--threshold=5"], status=2)
+    yield Workload("An unknown method", [*arguments, "--method=none"], status=1)
+    yield Workload("A missing file", [*arguments, "missing.mp4"], status=1)
+    yield Workload("read_video", call=lambda: sum(1 for _ in read_video(VIDEO.value)))
 
 
-def slow_jobs(recording: Path, labels: Path, scratch: Path) -> Iterator[Job]:
+def slow_jobs(recording: Path, labels: Path, scratch: Path) -> Iterator[Workload]:
     """A network or a search dominates these. On two frames, what shows is their start-up."""
     for clip in "a", "b":
         shutil.copyfile(recording, scratch / f"{clip}.npz")
         shutil.copyfile(labels, scratch / f"{clip}.json")
     inputs = scratch / "a.npz", scratch / "b.npz", f"--labels={scratch}", "--trials=8"
-    yield Job(
+    yield Workload(
         "tune, 8 trials on 2 copies", ["tune", *inputs, f"--out={scratch}/t/t", "--overwrite"]
     )
     for command, model in ("detect", _DETR), ("record", _DETR), ("segment", SEGMENTER.value):
         options = f"--model={model}", "--max_frames=2", f"--out={scratch / command}", "--overwrite"
-        yield Job(f"{command}, 2 frames of video", [command, VIDEO.value, *options])
+        yield Workload(f"{command}, 2 frames of video", [command, VIDEO.value, *options])
 
 
-def replays(recording: Path, labels: Path, out: Path) -> Iterator[Job]:
+def replays(recording: Path, labels: Path, out: Path) -> Iterator[Workload]:
     adapter = make_adapter()
-    yield Job("run", call=lambda: run(adapter, load_recording(recording)))
-    yield Job("run, smooth", call=lambda: smooth(run(adapter, load_recording(recording))[1]))
+    yield Workload("run", call=lambda: run(adapter, load_recording(recording)))
+    yield Workload("run, smooth", call=lambda: smooth(run(adapter, load_recording(recording))[1]))
     for offline in ["--offline"], []:
         arguments = ["detect", recording, f"--out={out}", "--overwrite", *offline]
         call = functools.partial(
             detect, recording, None, out, offline=bool(offline), overwrite=True
         )
-        yield Job(" ".join(["detect", *offline]), arguments, call)
+        yield Workload(" ".join(["detect", *offline]), arguments, call)
     call = functools.partial(evaluate, out, EvaluateOptions(labels=labels))
-    yield Job("evaluate", ["evaluate", out, f"--labels={labels}"], call)
+    yield Workload("evaluate", ["evaluate", out, f"--labels={labels}"], call)
     for name in export.FORMATS:
         arguments = ["export", out, f"--format={name}", f"--out={out / name}", "--overwrite"]
         call = functools.partial(
             export.export, out, out / name, name, export.Options(overwrite=True)
         )
-        yield Job(f"export, {name}", arguments, call)
+        yield Workload(f"export, {name}", arguments, call)
 
 
-def seconds(job: Job, repeats: int, warm_up: bool) -> list[float | None]:
+def seconds(job: Workload, repeats: int, warm_up: bool) -> list[float | None]:
     """Returns the time from the shell and from Python."""
 
     def command() -> None:
@@ -124,7 +124,7 @@ def seconds(job: Job, repeats: int, warm_up: bool) -> list[float | None]:
     return times
 
 
-def chosen(*jobs: Job) -> list[Job]:
+def chosen(*jobs: Workload) -> list[Workload]:
     return [job for job in jobs if re.search(ONLY.value, job.name)]
 
 

@@ -29,7 +29,7 @@ _Results = Mapping[str, Mapping[str, Any]]
 """For each method: its settings, its report and its gains over the baseline."""
 
 
-class Table(NamedTuple):
+class PaperTable(NamedTuple):
     """One of the paper's tables.
 
     Attributes:
@@ -43,7 +43,7 @@ class Table(NamedTuple):
     has_condition: Callable[[str], bool]
 
 
-def run(name: str, table: Table) -> None:
+def run(name: str, table: PaperTable) -> None:
     """Runs the script that reproduces `table`."""
     newer = [method for method in METHODS if method not in paper_figures.METHODS]
     flags.DEFINE_list("methods", [*table.paper, *newer], "The rows. vanilla is always one.")
@@ -51,7 +51,7 @@ def run(name: str, table: Table) -> None:
     study.run(name, lambda: _compare(table))
 
 
-def _compare(table: Table) -> study.Output:
+def _compare(table: PaperTable) -> study.Output:
     methods = list(dict.fromkeys([_BASELINE, *FLAGS.methods]))
     for method in methods:
         make_adapter(method)  # Refuses an unknown name before anything is recorded.
@@ -83,7 +83,7 @@ def _compare(table: Table) -> study.Output:
     return study.Output("\n\n".join(sections), details, _plot(table, results))
 
 
-def _format_results(table: Table, rows: _Results) -> list[str]:
+def _format_results(table: PaperTable, rows: _Results) -> list[str]:
     order = {name: rank for rank, name in enumerate(paper_figures.TABLE_3[_BASELINE])}
     present = filter(table.has_condition, rows[_BASELINE]["per_condition"])
     names = sorted(present, key=lambda name: (order.get(name, len(order)), name))
@@ -124,7 +124,7 @@ def _paper_gain(paper: _Cells, method: str) -> float:
     return float(np.mean([row[name] - paper[_BASELINE][name] for name in row] or np.nan))
 
 
-def _plot(table: Table, results: Mapping[str, _Results]) -> Figure:
+def _plot(table: PaperTable, results: Mapping[str, _Results]) -> Figure:
     methods: Sequence[str] = list(dict.fromkeys(m for rows in results.values() for m in rows))[1:]
     figure = Figure(figsize=(2 + 4 * len(results), 2 + 0.35 * len(methods)), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]

@@ -1,30 +1,26 @@
-"""What the table, cost and sensitivity scripts share: their data, flags and output files."""
+"""What the table, cost and sensitivity scripts share: their data and flags."""
 
 import fnmatch
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-from absl import app, flags
-from matplotlib.figure import Figure
+from absl import flags
 
-import trust_jax
 from experiments.clips import clip_videos
+from experiments.harness import Output, run_program
 from trust_jax import hosts
 from trust_jax.cli import flags as option_flags
 from trust_jax.data import shift
 from trust_jax.data.dataset import LabelledRecording, labelled_recordings
 from trust_jax.data.labels.table import Labels
-from trust_jax.data.storage import check_writable, path_inside, write_json
+from trust_jax.data.storage import check_writable, path_inside
 from trust_jax.errors import InputError
 from trust_jax.evaluation.benchmark import Benchmark
 from trust_jax.jobs.record import Job, record_all
 from trust_jax.jobs.sources import load_detector
 from trust_jax.options import ClassMapOptions, DetectorOptions, HostOptions, RecordOptions
 
-VERSION = 1
 PAPER_MODEL = "IDEA-Research/grounding-dino-base"
 
 FLAGS = flags.FLAGS
@@ -53,14 +49,6 @@ class Data(NamedTuple):
         )
 
 
-class Output(NamedTuple):
-    """What a study writes, as NAME.md, NAME.json and NAME.png."""
-
-    markdown: str
-    details: Mapping[str, Any]
-    figure: Figure
-
-
 def run(name: str, study: Callable[[], Output]) -> None:
     """Runs `study` as an absl program, and writes what it returns to --out."""
     flags.DEFINE_string(
@@ -79,17 +67,12 @@ def run(name: str, study: Callable[[], Output]) -> None:
     FLAGS["model"].help = "The detector for SHIFT: a Hugging Face id or a folder."
     FLAGS.set_default("classes", ",".join(shift.CLASS_NAMES))
 
-    def main(argv: list[str]) -> None:
-        if argv[1:]:
-            raise app.UsageError(f"Unexpected argument {argv[1]!r}. Name the data with --data.")
-        try:
-            hosts.join(option_flags.parsed(HostOptions))
-            check_writable(Path(FLAGS.out))
-            _write(name, study())
-        except (InputError, flags.Error) as error:
-            sys.exit(f"{name}: {error}")
+    def main() -> None:
+        hosts.join(option_flags.parsed(HostOptions))
+        check_writable(Path(FLAGS.out))
+        study().write(Path(FLAGS.out, name))
 
-    app.run(main)
+    run_program(name, main)
 
 
 def load_data(wanted: Callable[[Labels], bool] = lambda labels: True) -> Data:
@@ -133,19 +116,3 @@ def _shift_videos(
         LabelledRecording(name, name, sequences[name].labels, job.path)
         for name, job in jobs.items()
     ]
-
-
-def _write(name: str, output: Output) -> None:
-    if jax.process_index() != 0:
-        return
-    stem = Path(FLAGS.out, name)
-    run = {
-        "command": sys.argv[1:],
-        "versions": {module.__name__: module.__version__ for module in (trust_jax, jax)},
-        "devices": [device.device_kind for device in jax.devices()],
-    }
-    write_json(stem.with_suffix(".json"), {"version": VERSION, **run, **output.details})
-    stem.with_suffix(".md").write_text(output.markdown + "\n", encoding="utf-8")
-    output.figure.savefig(stem.with_suffix(".png"), dpi=120)
-    print(output.markdown)
-    print(f"\nWrote {stem}.md, .json and .png")

@@ -5,7 +5,7 @@ python -m experiments.table1 --data=SHIFT_OR_CLIPS
 
 from experiments import comparison, paper_figures
 
-TABLE = comparison.Table(
+TABLE = comparison.PaperTable(
     title="Table 1: daytime weather",
     paper=paper_figures.TABLE_1,
     has_condition=lambda name: name.startswith("daytime"),

@@ -5,7 +5,7 @@ python -m experiments.table3 --data=SHIFT_OR_CLIPS
 
 from experiments import comparison, paper_figures
 
-TABLE = comparison.Table(
+TABLE = comparison.PaperTable(
     title="Table 3: time of day and weather",
     paper=paper_figures.TABLE_3,
     has_condition=lambda name: True,

@@ -5,7 +5,7 @@ python -m experiments.table4 --data=SHIFT_OR_CLIPS
 
 from experiments import comparison, paper_figures
 
-TABLE = comparison.Table(
+TABLE = comparison.PaperTable(
     title="Table 4: ablation on clear days",
     paper=paper_figures.TABLE_4,
     has_condition=lambda name: name == "daytime clear",

@@ -5,26 +5,26 @@
 
 import numpy as np
 
-from experiments.segmentation.lab import Lab
+from experiments.segmentation.run_cache import RunCache
 from experiments.segmentation.study import Result, Table, run
 from trust_jax.segmentation.presets import DEFAULT_METHOD
 
 ROUNDS = 10
 
 
-def study(lab: Lab) -> Result:
-    streams = {**lab.suite.others, "clear": lab.suite.clear}
+def study(runs: RunCache) -> Result:
+    streams = {**runs.suite.others, "clear": runs.suite.clear}
     source, adapted = (
-        [lab.run(method, {}, [stream])[0]["miou"] for stream in streams.values()]
+        [runs.run(method, {}, [stream])[0]["miou"] for stream in streams.values()]
         for method in ("source", DEFAULT_METHOD)
     )
     online = Table(["Method", *streams], [["source", *source], [DEFAULT_METHOD, *adapted]])
 
-    reports = lab.run(DEFAULT_METHOD, {}, list(lab.weather.values()), ROUNDS)
+    reports = runs.run(DEFAULT_METHOD, {}, list(runs.weather.values()), ROUNDS)
     gains = np.reshape([report["miou"] for report in reports], (ROUNDS, -1))
-    gains -= [lab.online("source", stream)["miou"] for stream in lab.weather.values()]
+    gains -= [runs.online("source", stream)["miou"] for stream in runs.weather.values()]
     rows = [[str(index + 1), *row] for index, row in enumerate(gains.tolist())]
-    return Result([online, Table(["Gain over the source in round", *lab.weather], rows)])
+    return Result([online, Table(["Gain over the source in round", *runs.weather], rows)])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from absl import flags
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments.segmentation.lab import Lab
+from experiments.segmentation.run_cache import RunCache
 from experiments.segmentation.study import Result, Table, run
 from trust_jax.segmentation.steps import detailed_step
 
@@ -18,15 +18,15 @@ SUBSETS = ("tent", "tent_all_but_bn", "tent_all")
 TRUE_SHARES = (0.0, 0.01, 0.1, 1.0)
 
 
-def study(lab: Lab, batch_sizes: Sequence[int] = BATCH_SIZES) -> Result:
+def study(runs: RunCache, batch_sizes: Sequence[int] = BATCH_SIZES) -> Result:
     """Every method runs at its preset's learning rate."""
     figure = Figure(figsize=(15, 4.2), layout="constrained")
     means, variances, by_size, by_share = figure.subplots(1, 4)
 
     def miou(method: str, **protocol: Any) -> float:
-        return lab.run(method, {}, [lab.fog], **protocol)[0]["miou"]
+        return runs.run(method, {}, [runs.fog], **protocol)[0]["miou"]
 
-    statistics = _statistics(lab, means, variances)
+    statistics = _statistics(runs, means, variances)
     sizes = [[name, *(miou(name, batch_size=n) for n in batch_sizes)] for name in RULES]
     shares = [[name, *(miou(name, true_share=s) for s in TRUE_SHARES)] for name in SUBSETS]
     tables = [
@@ -42,15 +42,15 @@ def study(lab: Lab, batch_sizes: Sequence[int] = BATCH_SIZES) -> Result:
     return Result([statistics, *tables], figure)
 
 
-def _statistics(lab: Lab, *panels: Axes) -> Table:
+def _statistics(runs: RunCache, *panels: Axes) -> Table:
     """TENT leaves the features alone, so one run gives both a batch's and the moving moments."""
-    state, history = lab.start("tent_bn_initialised", {}), []
-    for image, _ in lab.fog:
+    state, history = runs.start("tent_bn_initialised", {}), []
+    for image, _ in runs.fog:
         state, _ = detailed_step(state, image)
         history.append(state.learned.statistics[:2])
     batch, moving = np.moveaxis(np.array(history), 1, 0)  # Each is [frames, 2, channels].
     pooled = np.stack([batch[:, 0].mean(0), batch[:, 1].mean(0) + batch[:, 0].var(0)])
-    source = np.array(lab.segmenter.network.head.moments)
+    source = np.array(runs.segmenter.network.head.moments)
     estimates = {"training": source[None], "TENT": batch, "TENT (BN initialised)": moving}
     for index, (axes, name) in enumerate(zip(panels, ("mean", "variance"), strict=True)):
         for label, moments in {"whole test stream": pooled[None], **estimates}.items():
@@ -70,4 +70,4 @@ def _add_legend(axes: Axes) -> None:
 
 if __name__ == "__main__":
     _SIZES = flags.DEFINE_multi_integer("batch_size", BATCH_SIZES, "Repeat it for each size.", 1)
-    run("figure1", lambda lab: study(lab, _SIZES.value))
+    run("figure1", lambda runs: study(runs, _SIZES.value))

@@ -3,29 +3,29 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments.segmentation.lab import Lab
-from experiments.segmentation.study import Result, Row, Table, run
+from experiments.segmentation.run_cache import RunCache
+from experiments.segmentation.study import Result, Table, Variant, run
 
 ROUNDS = 4
 ROWS = {
-    "TENT": Row("tent"),
-    "Teacher-student": Row("teacher_student"),
-    "Single (true labels)": Row("single", {"true_share": 1.0}),
+    "TENT": Variant("tent"),
+    "Teacher-student": Variant("teacher_student"),
+    "Single (true labels)": Variant("single", {"true_share": 1.0}),
 }
 
 
-def study(lab: Lab) -> Result:
-    streams = list(lab.weather.values())
-    curves = {"Source only": [lab.online("source", stream)["miou"] for stream in streams] * ROUNDS}
+def study(runs: RunCache) -> Result:
+    streams = list(runs.weather.values())
+    curves = {"Source only": [runs.online("source", stream)["miou"] for stream in streams] * ROUNDS}
     for title, (method, protocol) in ROWS.items():
-        reports = lab.run(method, lab.tuned(method, **protocol), streams, ROUNDS, **protocol)
+        reports = runs.run(method, runs.tuned(method, **protocol), streams, ROUNDS, **protocol)
         curves[title] = [report["miou"] for report in reports]
 
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     axes = figure.subplots()
     for title, curve in curves.items():
         axes.plot(curve, marker="o", label=title)
-    axes.set_xticks(range(ROUNDS * len(streams)), list(lab.weather) * ROUNDS, rotation=45)
+    axes.set_xticks(range(ROUNDS * len(streams)), list(runs.weather) * ROUNDS, rotation=45)
     axes.set_ylabel("mIoU (%)")
     figure.legend(ncols=len(curves), loc="outside upper center")
     rows = [[title, *np.reshape(c, (ROUNDS, -1)).mean(1).tolist()] for title, c in curves.items()]

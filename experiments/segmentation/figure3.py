@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from experiments.segmentation.lab import Lab
+from experiments.segmentation.run_cache import RunCache
 from experiments.segmentation.study import Result, Table, run
 from trust_jax.evaluation.mask_scores import BINS
 
@@ -15,8 +15,8 @@ METHODS = {
 }
 
 
-def study(lab: Lab) -> Result:
-    reports = {title: lab.online(method, lab.fog) for title, method in METHODS.items()}
+def study(runs: RunCache) -> Result:
+    reports = {title: runs.online(method, runs.fog) for title, method in METHODS.items()}
     figure = Figure(figsize=(13, 3.4), layout="constrained")
     width = 100 / BINS
     for axes, (title, report) in zip(

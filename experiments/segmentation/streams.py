@@ -20,7 +20,7 @@ _LEVEL = 0.5
 _REPORTED_DAY_FRAMES = 120  # Of day_test. The scenes after them are kept for choosing settings.
 
 
-class Frame(NamedTuple):
+class DriftedSample(NamedTuple):
     """A labelled image, and any synthetic drift with its seed."""
 
     sample: Sample
@@ -29,10 +29,10 @@ class Frame(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Stream:
+class LabelledStream:
     """Yields (image, labels), as often as it is iterated."""
 
-    frames: tuple[Frame, ...]
+    frames: tuple[DriftedSample, ...]
     scheme: LabelScheme
 
     def __iter__(self) -> Iterator[tuple[Image, Mask]]:
@@ -65,22 +65,24 @@ class Suite(NamedTuple):
         tuning: For choosing settings. It shares no image with `weather` or `others`.
     """
 
-    weather: dict[str, Stream]
-    others: dict[str, Stream]
-    clear: Stream
-    tuning: Stream
+    weather: dict[str, LabelledStream]
+    others: dict[str, LabelledStream]
+    clear: LabelledStream
+    tuning: LabelledStream
 
 
 def open_suite(root: Path, scheme: LabelScheme) -> Suite:
     """`root` holds CamVid's dusk/ and day_test/, or all the archives of the paper's data sets."""
 
-    def stream(samples: list[Sample], *drifts: str) -> Stream:
+    def stream(samples: list[Sample], *drifts: str) -> LabelledStream:
         """Several drifts take turns in equal blocks."""
         frames = (
-            Frame(sample, drifts[index * len(drifts) // len(samples)] if drifts else None, index)
+            DriftedSample(
+                sample, drifts[index * len(drifts) // len(samples)] if drifts else None, index
+            )
             for index, sample in enumerate(samples)
         )
-        return Stream(tuple(frames), scheme)
+        return LabelledStream(tuple(frames), scheme)
 
     if (root / "dusk").is_dir():
         day, dusk = (

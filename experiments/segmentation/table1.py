@@ -1,20 +1,20 @@
 """Table 1: does updating BatchNorm help?"""
 
-from experiments.segmentation.lab import Lab
-from experiments.segmentation.study import Result, Row, miou_table, run
+from experiments.segmentation.run_cache import RunCache
+from experiments.segmentation.study import Result, Variant, miou_table, run
 
 ROWS = {
-    "Source only": Row("source"),
-    "TENT": Row("tent"),
-    "TENT (batch of 4)": Row("tent", {"batch_size": 4}),
-    "TENT (BN fixed)": Row("tent_bn_fixed"),
-    "BN adapt": Row("bn_adapt"),
-    "AugBN": Row("augbn"),
+    "Source only": Variant("source"),
+    "TENT": Variant("tent"),
+    "TENT (batch of 4)": Variant("tent", {"batch_size": 4}),
+    "TENT (BN fixed)": Variant("tent_bn_fixed"),
+    "BN adapt": Variant("bn_adapt"),
+    "AugBN": Variant("augbn"),
 }
 
 
-def study(lab: Lab) -> Result:
-    return Result([miou_table(lab, ROWS, lab.shifts)])
+def study(runs: RunCache) -> Result:
+    return Result([miou_table(runs, ROWS, runs.shifts)])
 
 
 if __name__ == "__main__":

@@ -1,20 +1,20 @@
 """Table 2: one network against a teacher and a student, with and without augmentation."""
 
-from experiments.segmentation.lab import Lab
-from experiments.segmentation.study import Result, Row, miou_table, run
+from experiments.segmentation.run_cache import RunCache
+from experiments.segmentation.study import Result, Variant, miou_table, run
 
 ROWS = {
-    "Source only": Row("source"),
-    "Source + Aug": Row("source_aug"),
-    "Single": Row("single"),
-    "Teacher-student": Row("teacher_student"),
-    "Single + Aug": Row("single_aug"),
-    "Teacher-student + Aug": Row("teacher_student_aug"),
+    "Source only": Variant("source"),
+    "Source + Aug": Variant("source_aug"),
+    "Single": Variant("single"),
+    "Teacher-student": Variant("teacher_student"),
+    "Single + Aug": Variant("single_aug"),
+    "Teacher-student + Aug": Variant("teacher_student_aug"),
 }
 
 
-def study(lab: Lab) -> Result:
-    return Result([miou_table(lab, ROWS, lab.weather)])
+def study(runs: RunCache) -> Result:
+    return Result([miou_table(runs, ROWS, runs.weather)])
 
 
 if __name__ == "__main__":

@@ -1,17 +1,17 @@
 """Table 3: TENT on BatchNorm against TENT on attention, and on every norm."""
 
-from experiments.segmentation.lab import Lab
-from experiments.segmentation.study import Result, Row, miou_table, run
+from experiments.segmentation.run_cache import RunCache
+from experiments.segmentation.study import Result, Variant, miou_table, run
 
 ROWS = {
-    "TENT": Row("tent"),
-    "TENT (attention)": Row("tent_attention"),
-    "TENT (CoTTA's lineage)": Row("tent_continual"),
+    "TENT": Variant("tent"),
+    "TENT (attention)": Variant("tent_attention"),
+    "TENT (CoTTA's lineage)": Variant("tent_continual"),
 }
 
 
-def study(lab: Lab) -> Result:
-    return Result([miou_table(lab, ROWS, lab.shifts)])
+def study(runs: RunCache) -> Result:
+    return Result([miou_table(runs, ROWS, runs.shifts)])
 
 
 if __name__ == "__main__":

@@ -2,24 +2,24 @@
 
 import numpy as np
 
-from experiments.segmentation.lab import Lab
-from experiments.segmentation.study import Result, Row, Table, run
+from experiments.segmentation.run_cache import RunCache
+from experiments.segmentation.study import Result, Table, Variant, run
 
 SEEDS = (0, 9, 99, 999, 9999)
 ROWS = {
-    "Single (true labels)": Row("single", {"true_share": 1.0}),
-    "Teacher-student": Row("teacher_student"),
+    "Single (true labels)": Variant("single", {"true_share": 1.0}),
+    "Teacher-student": Variant("teacher_student"),
 }
 
 
-def study(lab: Lab) -> Result:
+def study(runs: RunCache) -> Result:
     # The paper's Foggy and Rainy Cityscapes come after ACDC's fog and rain, and replace them.
-    streams = {name.split("-")[-1]: stream for name, stream in lab.shifts.items()}
+    streams = {name.split("-")[-1]: stream for name, stream in runs.shifts.items()}
     cells = []
     for name in ("fog", "rain"):
         for title, (method, protocol) in ROWS.items():
             orders = (streams[name].shuffled(seed) for seed in SEEDS)
-            scores = [lab.online(method, order, **protocol)["miou"] for order in orders]
+            scores = [runs.online(method, order, **protocol)["miou"] for order in orders]
             cells.append([f"{name}, {title}", *scores, float(np.ptp(scores))])
     return Result([Table(["Stream and method", *map(str, SEEDS), "Range"], cells)])
 

@@ -14,8 +14,8 @@ import PIL.Image
 from absl import flags
 from PIL.Image import Resampling
 
-from experiments.segmentation.streams import Frame, Stream
-from experiments.segmentation.study import run_program
+from experiments.harness import run_program
+from experiments.segmentation.streams import DriftedSample, LabelledStream
 from trust_jax.cli.flags import define, parsed
 from trust_jax.data.masks import Mask, Sample, list_samples
 from trust_jax.data.storage import check_writable
@@ -75,8 +75,8 @@ def warm_up(segmenter: Segmenter, samples: list[Sample]) -> Segmenter:
     return adapted_segmenter(state)
 
 
-def _stream(segmenter: Segmenter, samples: list[Sample]) -> Stream:
-    return Stream(tuple(map(Frame, samples)), segmenter.spec.label_scheme)
+def _stream(segmenter: Segmenter, samples: list[Sample]) -> LabelledStream:
+    return LabelledStream(tuple(map(DriftedSample, samples)), segmenter.spec.label_scheme)
 
 
 def _augmented(
@@ -121,4 +121,4 @@ if __name__ == "__main__":
     flags.DEFINE_float("learning_rate", 6e-4, "The first step's.", 0, 1)
     flags.mark_bool_flags_as_mutual_exclusive(["from_scratch", "warm_up"])
     define(SegmenterSizeOptions)
-    run_program(_main)
+    run_program("train", _main)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from absl import logging
 
-from experiments.segmentation.streams import Stream, Suite, open_suite
+from experiments.segmentation.streams import LabelledStream, Suite, open_suite
 from trust_jax.data.storage import read_json_object, write_json
 from trust_jax.evaluation.mask_protocols import run_continual
 from trust_jax.models.segmenter import Segmenter, load_segmenter
@@ -27,12 +27,12 @@ RATE_TRIALS = (1, 10, 100)
 
 
 @dataclasses.dataclass(frozen=True)
-class Lab:
+class RunCache:
     """A model, the data, and how many frames of each stream to use (None for all)."""
 
     model: str
     data: Path
-    cache: Path
+    folder: Path
     frames: int | None = None
     size: tuple[int, int] | None = None
 
@@ -46,15 +46,15 @@ class Lab:
         return open_suite(self.data, self.segmenter.spec.label_scheme)
 
     @property
-    def weather(self) -> dict[str, Stream]:
+    def weather(self) -> dict[str, LabelledStream]:
         return {name: s.shortened(self.frames) for name, s in self.suite.weather.items()}
 
     @property
-    def shifts(self) -> dict[str, Stream]:
+    def shifts(self) -> dict[str, LabelledStream]:
         return self.weather | {n: s.shortened(self.frames) for n, s in self.suite.others.items()}
 
     @property
-    def fog(self) -> Stream:
+    def fog(self) -> LabelledStream:
         return next(iter(self.weather.values()))
 
     def start(self, method: str, settings: Mapping[str, Any]) -> State:
@@ -64,14 +64,14 @@ class Lab:
         self,
         method: str,
         settings: Mapping[str, Any],
-        streams: Sequence[Stream],
+        streams: Sequence[LabelledStream],
         rounds: int = 1,
         **protocol: Any,
     ) -> list[Report]:
         """Returns `run_continual`'s reports. `protocol` is as for `run_stream`."""
         recipe = method_settings(METHODS[method].links, settings).in_effect()
         what = repr((VERSION, self._fingerprint, recipe, list(streams), rounds, protocol))
-        path = self.cache / f"{method}-{hashlib.sha256(what.encode()).hexdigest()[:20]}.json"
+        path = self.folder / f"{method}-{hashlib.sha256(what.encode()).hexdigest()[:20]}.json"
         if not path.exists():
             logging.info("Running %s %s %s", method, dict(settings), protocol)
             reports = run_continual(self.start(method, settings), streams, rounds, **protocol)
@@ -87,7 +87,7 @@ class Lab:
         trials = [{"learning_rate": float(f"{preset.learning_rate * k:g}")} for k in RATE_TRIALS]
         return max(trials, key=lambda t: self.run(method, t, [stream], **protocol)[0]["miou"])
 
-    def online(self, method: str, stream: Stream, **protocol: Any) -> Report:
+    def online(self, method: str, stream: LabelledStream, **protocol: Any) -> Report:
         """One pass from the source model, at the tuned rate."""
         return self.run(method, self.tuned(method, **protocol), [stream], **protocol)[0]
 
