@@ -20,7 +20,7 @@ from trust_jax.errors import InputError
         ("img_decompressed.hdf5", 1),
     ],
 )
-def test_in_every_form_the_labels_fit_the_pictures(tmp_path, form, stride):
+def test_in_every_form_the_labels_fit_the_images(tmp_path, form, stride):
     sequences = read_shift(write_shift(tmp_path, form, stride))
     assert list(sequences) == list(SEQUENCES)
     for name, (labels, open_sequence) in sequences.items():
@@ -47,7 +47,7 @@ def test_an_unfinished_download_is_refused(tmp_path, form):
     with pytest.raises(InputError, match="Is the download complete"):
         read_shift(store.parent)
     store.unlink()
-    with pytest.raises(InputError, match="none of SHIFT's pictures"):
+    with pytest.raises(InputError, match="none of SHIFT's images"):
         read_shift(store.parent)
 
 

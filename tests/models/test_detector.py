@@ -55,7 +55,7 @@ def test_float32_asks_accelerators_for_full_precision(detr, image):
         ("small", {"classes": []}, "must be a list of names"),
         ("small", {"classes": "car"}, "must be a list of names"),
         ("small", {"classes": 80}, "must be a list of names"),
-        ("small", {"classes": ["caf\udce9"]}, "not text. Give it in UTF-8"),
+        ("small", {"classes": ["caf\udce9"]}, "not valid Unicode. Give it in UTF-8"),
         ("small", {"classes": ["car", " "]}, "not blank"),
         ("small", {"classes": ["car", 3]}, "must be text"),
         ("small", {"classes": ["car", "bus", "Car "]}, "'car' and 'Car ' are the same"),

@@ -175,11 +175,11 @@ def check_frame_size(source: object, width: int, height: int) -> None:
 
 def check_image(image: Any, types: Any = np.ndarray, ranks: tuple[int, ...] = (3,)) -> None:
     """Refuses anything but RGB bytes in an array of `types`. A rank of 4 is a stack of images."""
-    *sides, channels = (isinstance(image, types) and image.shape) or (0,)
-    fits = len(sides) + 1 in ranks and all(0 < side <= MAX_SIDE for side in sides)
-    if not (fits and channels == 3 and image.dtype == np.uint8):
-        found = f"{image.dtype} {list(image.shape)}" if sides else type(image).__name__
-        raise InputError(
-            f"An image must be a uint8 NumPy array [height, width, 3] with sides of 1 to "
-            f"{MAX_SIDE}{', or a stack of such' * (4 in ranks)}, not {found}."
-        )
+    is_array = isinstance(image, types)
+    if not (is_array and image.dtype == np.uint8 and image.ndim in ranks and image.shape[-1] == 3):
+        found = f"{image.dtype} {list(image.shape)}" if is_array else type(image).__name__
+        wanted = "[height, width, 3]" + ", or a stack of such" * (4 in ranks)
+        raise InputError(f"An image must be a uint8 NumPy array {wanted}, not {found}.")
+    if not all(0 < side <= MAX_SIDE for side in image.shape):
+        found = "x".join(map(str, image.shape[-2::-1]))
+        raise InputError(f"A uint8 image's sides must be 1 to {MAX_SIDE} pixels, not {found}.")
