@@ -325,3 +325,9 @@ def test_a_piped_mp4_with_its_index_at_the_end_gets_a_way_forward(tmp_path):
     path = write_video(tmp_path / "v.mp4", noise)
     with piped(path) as pipe, pytest.raises(InputError, match="Save it to a file"):
         read_video(pipe)
+
+
+def test_frames_of_an_unread_format_are_not_left_out_in_silence(tmp_path, caplog):
+    PIL.Image.fromarray(IMAGES[0]).save(tmp_path / "1.png")
+    (tmp_path / "2.HEIC").touch()
+    assert len(list(read_video(tmp_path))) == 1 and "2.HEIC" in caplog.text

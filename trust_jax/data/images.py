@@ -1,6 +1,7 @@
 """Still images and folders of them, as upright 8-bit RGB."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -26,10 +27,13 @@ IMAGE_SUFFIXES = frozenset(
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 16_384
 
+_UNREAD_IMAGES = frozenset({".dng", ".exr", ".gif", ".heic", ".heif", ".jp2", ".jxl"})
 _OUTLIERS = 2e-4  # The share of pixels, at each end, that may be dead or stuck.
 _FULL_RANGE = (0, 2**16)
 _BACKDROPS = (255, 0, 128)  # In order of preference.
 _DEEP_COLOUR_CODECS = {"PNG": "png", "PPM": "ppm", "TIFF": "tiff"}
+
+logger = logging.getLogger(__name__)
 
 
 class ToneMap:
@@ -162,6 +166,12 @@ def list_files(folder: Path, suffixes: frozenset[str]) -> list[Path]:
     if all(file.stem.replace(".", "", 1).isdecimal() for file in files):
         return sorted(files, key=lambda file: Decimal(file.stem))
     return natsorted(files, key=lambda file: file.stem, alg=ns.IGNORECASE)
+
+
+def note_unread_images(folder: Path) -> None:
+    """Warns of the images that listing by `IMAGE_SUFFIXES` leaves out."""
+    if others := list_files(folder, _UNREAD_IMAGES):
+        logger.warning("Skipping %d image(s) of an unread format, like %s.", len(others), others[0])
 
 
 def check_frame_size(source: object, width: int, height: int) -> None:

@@ -1,6 +1,5 @@
 """Segmentation data: plain image and label folders, and the Cityscapes family as downloaded."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -12,11 +11,16 @@ import PIL.ImageOps
 from jaxtyping import UInt8
 from natsort import natsorted
 
-from trust_jax.data.images import IMAGE_SUFFIXES, ToneMap, list_files, open_image, read_image
+from trust_jax.data.images import (
+    IMAGE_SUFFIXES,
+    ToneMap,
+    list_files,
+    note_unread_images,
+    open_image,
+    read_image,
+)
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.types import Image
-
-logger = logging.getLogger(__name__)
 
 Mask = UInt8[np.ndarray, "height width"]
 """Class ids, and `VOID`."""
@@ -40,7 +44,6 @@ DATASETS = {
 
 _WHITES = (2**8 - 1, 2**16 - 1)
 _LABEL_SUFFIXES = frozenset({".png", ".bmp", ".pgm", ".tif", ".tiff"})  # Lossless ones.
-_UNREAD_IMAGES = frozenset({".dng", ".exr", ".gif", ".heic", ".heif", ".jp2", ".jxl"})
 _BENCHMARK_NAMES = {
     re.compile(r"(.+)_leftImg8bit(_foggy_beta_.+|_rain_alpha_.+)?"): "_gtFine_labelIds",
     re.compile(r"(.+)_rgb_anon"): "_gt_labelIds",
@@ -227,11 +230,7 @@ def _image_files(folder: Path) -> list[Path]:
             f"{folder} holds no images. Give the folder that does, or a Cityscapes or ACDC split "
             "such as leftImg8bit/val."
         )
-    others = [f for f in folder.glob("[!.]*") if f.suffix.lower() in _UNREAD_IMAGES]
-    if others:
-        logger.warning(
-            "Skipping %d image(s) of an unread format, like %s.", len(others), min(others)
-        )
+    note_unread_images(folder)
     return files
 
 

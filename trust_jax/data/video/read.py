@@ -8,7 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from trust_jax.data.images import IMAGE_SUFFIXES, ToneMap, list_files, read_image
+from trust_jax.data.images import (
+    IMAGE_SUFFIXES,
+    ToneMap,
+    list_files,
+    note_unread_images,
+    read_image,
+)
 from trust_jax.data.video import decoding
 from trust_jax.data.video.connection import LENGTH_TOLERANCE, Connection
 from trust_jax.data.video.streams import (
@@ -88,6 +94,7 @@ def _open_path(path: Path, fps: float | None) -> Video:
         files = list_files(path, IMAGE_SUFFIXES)
         if not files:
             raise InputError(f"{path} holds no frames ({' '.join(sorted(IMAGE_SUFFIXES))}).")
+        note_unread_images(path)
     elif not path.exists():
         raise InputError(f"{path} does not exist.")
     elif path.stat().st_size == 0:
