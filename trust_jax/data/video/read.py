@@ -111,14 +111,13 @@ def _open_path(path: Path, fps: float | None) -> Video:
 def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | None) -> Video:
     connection = Connection(source, name)
     duration, rate = connection.duration, fps or connection.fps
-    may_be_live = isinstance(source, Stream) and not source.every_frame
-    if isinstance(source, Stream) and source.live:
-        duration = 0
-    elif not connection.is_live:
-        may_be_live = False
+    is_live = connection.is_live
+    if isinstance(source, Stream):
+        is_live = (is_live or source.live) and not source.every_frame
+        duration = 0 if source.live else duration
 
     frames = decoding.timed(decoding.decode(connection), rate, evenly=fps is not None)
-    if may_be_live:
+    if is_live:
         if fps is None and duration <= 0 and not connection.is_timed:
             frames = timed_by_arrival(frame for _, frame in frames)  # FFmpeg makes up 25 a second.
         declared = (duration + LENGTH_TOLERANCE) * connection.fps / rate if duration > 0 else -1
