@@ -36,10 +36,16 @@ def run_command(arguments):
     if _ELSEWHERE.search(" ".join(arguments)):
         parse(arguments)
         return
+    arguments = [name for given in arguments for name in _expanded(given)]
     if "--resume" not in arguments:
         _make_way(arguments)
     if status := main(arguments):
         sys.exit(status)
+
+
+def _expanded(argument):
+    """Expands a pattern, as the shell would."""
+    return sorted(map(str, Path().glob(argument))) if "*" in argument else [argument]
 
 
 def _make_way(arguments):

@@ -16,8 +16,8 @@ _FRAMES = 3
 _LABELS = ["person", "car", "truck", "bus", "motorcycle", "bicycle", "traffic light"]
 
 RESULTS = """
-trust-jax record drive.mp4 --classes=car,person --noexposure --out=drive.npz
-trust-jax record clips --classes=car,person --noexposure --out=recordings
+trust-jax record drive.mp4 --classes=car,person --out=drive.npz
+trust-jax record clips --classes=car,person --out=recordings
 trust-jax detect drive.npz --out=out/drive
 trust-jax detect recordings/a.npz recordings/b.npz --method=trust --out=out/trust
 trust-jax detect recordings/a.npz recordings/b.npz --method=vanilla --out=out/vanilla
@@ -39,6 +39,7 @@ def write_inputs(root: Path) -> None:
     for video in ("drive.mp4", "clips/a/video.mp4", "clips/b/video.mp4"):
         path = write_video(root / video, squares(_FRAMES))
         path.with_name("labels.json").write_text(json.dumps(_coco_labels()))
+    (root / "det.txt").write_text("".join(f"{i + 1},-1,10,30,30,30,0.9\n" for i in range(_FRAMES)))
     (root / "classes.txt").write_text("car\nperson\n")
 
     save(picture(0), root / "foggy_images/0.png")
