@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 CLEAN = build/clean-venv
 
-.PHONY: demo test wheel lint
+.PHONY: demo test wheel lint docs
 
 demo: $(VENV)/demo.installed
 	$(VENV)/bin/python -m experiments.demo
@@ -20,6 +20,9 @@ lint: $(VENV)/test.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+docs: $(VENV)/test.installed
+	$(VENV)/bin/python docs/reference.py build/docs
 
 $(VENV)/%.installed: setup.py requirements.txt
 	$(PYTHON) -m venv $(VENV)
