@@ -1,10 +1,12 @@
 """Every link between the pages, and every page that the source names, leads somewhere."""
 
 import re
+from pathlib import Path
 
 import pytest
 
-from tests.docs.test_examples import PAGES, ROOT
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 _FENCED = re.compile(r"^ *```.*?^ *```$", re.MULTILINE | re.DOTALL)
 
@@ -45,7 +47,7 @@ def test_a_missing_page_or_heading_is_noticed(tmp_path):
 
 
 def test_the_readme_links_to_every_page():
-    readme, *others = (page.resolve() for page in PAGES)
+    readme, *others = PAGES
     assert set(others) <= {file for file, _ in links(readme)}
 
 
