@@ -144,7 +144,7 @@ def record_all(jobs: Sequence[Job], detector: "Detector", options: RecordOptions
     with hosts.together(), interruptible(), ThreadPoolExecutor(jax.local_device_count()) as pool:
         if options.exposure is None and not options.overwrite:  # It stays as the set began.
             begun = next(filter(None, (own_recording(job.path) for job in jobs)), None)
-            options = dataclasses.replace(options, exposure=begun and begun.origin.exposure)
+            options = dataclasses.replace(options, exposure=bool(begun and begun.origin.exposure))
         waiting = list(filter(None, (_remaining(job, detector, options) for job in share)))
         if skipped := len(share) - len(waiting):
             logger.warning("Skipping %d already recorded; --overwrite redoes them.", skipped)
