@@ -256,6 +256,8 @@ class EvaluateOptions(PairingOptions):
 
 
 class ExportOptions(PairingOptions, ReplaceOptions):
+    """The flags of `export`: labels, class_map, video, first_frame, boxes and overwrite."""
+
     format: str | None = _one_of("trust_jax.data.formats.registry:WRITERS", "What to write.")
     boxes: str | None = _one_of(
         ["all", "shown", "tracked"],
