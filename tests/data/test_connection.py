@@ -124,16 +124,11 @@ def test_a_multipart_camera_is_reconnected(monkeypatch, framing, lost_bytes, ret
     assert not returns or times[-2] - times[-3] >= 0.1
 
 
-@pytest.mark.parametrize(("end", "lost_bytes"), [(b"", 0), (b"--frame\r\n", 0), (b"", 50)])
-def test_multipart_jpeg_that_hangs_up_twice_after_the_same_frame_is_whole(end, lost_bytes):
-    data = multipart(range(5), end)
-    _, images, message = read(
-        lambda peer: http(peer, data, "close", stop=len(data) - lost_bytes),
-        "http://v",
-        every_frame=True,
-    )
-    assert [image.max() for image in images] == list(range(4 if lost_bytes else 5))
-    assert bool(message) == bool(lost_bytes)
+def test_a_multipart_camera_that_keeps_hanging_up_loses_no_frame_and_is_cut_short():
+    data = multipart(range(5))
+    _, images, message = read(lambda peer: http(peer, data, "close"), "http://v", every_frame=True)
+    assert [image.max() for image in images[:10]] == [*range(5), *range(5)]
+    assert "connection was closed" in message
 
 
 FILES = [

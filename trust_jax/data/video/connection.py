@@ -190,7 +190,7 @@ class Connection:
             is_hang_up = self.scheme and getattr(error, "errno", None) == errno.EIO
             self.fault, self.is_dropped = _HUNG_UP if is_hang_up else _reason(error), True
             if is_hang_up and self._body and not (is_short or is_partial):
-                self.may_be_whole = form != "mpjpeg" or self._body.ends_after_a_jpeg
+                self.may_be_whole = True
         elif form in _PLAYLISTS and may_have_more:
             self.fault, self.is_dropped = _NO_SEGMENT, True
         elif form == "rtsp":
@@ -272,11 +272,6 @@ class _HttpBody:
             self.first_line + b"--"
         )
 
-    @property
-    def ends_after_a_jpeg(self) -> bool:
-        """Whether the bytes so far end with a JPEG's end marker, and perhaps the next boundary."""
-        return self._tail.rstrip().removesuffix(self.first_line).rstrip().endswith(b"\xff\xd9")
-
     def read(self, size: int) -> bytes:
         try:
             if not self._unread:
@@ -328,7 +323,7 @@ def read_packets(connection: Connection) -> Iterator[av.Packet | Outage]:
                 yield Outage(connection.opened - heard, connection)
             is_new, held, last_key, heard, stamp = True, packet, key, monotonic(), _stamp(packet)
             if not packet.is_corrupt and (not may_repeat or connection.format == "mpjpeg"):
-                seen[key], held = None, None
+                held = None  # It is not remembered: a camera on a still scene may send it again.
                 yield packet
             if len(seen) > _REMEMBERED_PACKETS and not connection.is_file:
                 seen.popitem(last=False)
