@@ -139,3 +139,12 @@ def test_a_real_det_txt_loses_no_box(shared):
     frames = frames_of(load_recording(path))
     np.testing.assert_allclose(frames.scores[frames.scores > 0], table[:, 6], rtol=1e-6)
     np.testing.assert_allclose(frames.boxes[frames.scores > 0, :2], table[:, 2:4] - 1, atol=1e-4)
+
+
+def test_coco_labels_give_each_image_its_own_size_and_a_repeated_class_once(tmp_path):
+    images = [{"id": n, "file_name": f"{n}.jpg", "width": 80 * n, "height": 60 * n} for n in (1, 2)]
+    categories = [{"id": 0, "name": "car"}, {"id": 1, "name": "car"}]  # As Roboflow lists them.
+    labels = write(tmp_path / "labels.json", {"images": images, "categories": categories})
+    recording = load_recording(write(tmp_path / "r.json", results((2, 1))), labels=labels)
+    assert recording.image_sizes.tolist() == [[80, 60], [160, 120]]
+    assert recording.spec.class_names == ("car",)

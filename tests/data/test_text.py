@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from trust_jax.data import text
+from trust_jax.data.formats.mot import ordered_rows
 from trust_jax.errors import InputError
 
 VALUES = [[1, -1, 1201.5, 21, 30, 40, 0.125], [3, -1, 2.125, 2, 5, 6, 0.75]]
@@ -12,7 +13,7 @@ HEADER = "frame,id,bb_left,bb_top,bb_width,bb_height,conf\n"
 
 
 def read(content):
-    rows = text.parse_frame_table(content, Path("det.txt"), 7)
+    rows = ordered_rows(*text.parse_number_table(content, Path("det.txt")), 7)
     return [[row.number(column) for column in range(len(row.fields))] for row in rows]
 
 

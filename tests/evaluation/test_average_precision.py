@@ -119,3 +119,6 @@ def test_classes_that_cannot_be_paired_are_refused():
         Alignment(scene_labels(1), ("dog",), 1)
     with pytest.raises(InputError, match=r"'persn'.*'person'"):
         Alignment(scene_labels(1), ("car", "walker"), 1, {"walker": "persn"})
+    with pytest.raises(InputError, match=r"requested class 'walkr'.*'walker'"):
+        Alignment(scene_labels(1), ("car", "walker"), 1, {"walkr": "person"})
+    assert Alignment(scene_labels(1), ("car",), 1, {"walker": "person"}).label_of.tolist() == [0]

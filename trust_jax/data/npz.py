@@ -49,19 +49,6 @@ class StoredArray:
         with _archive(self.path) as archive, archive.open(self.member) as file:
             return npy.read_array(file, allow_pickle=False)
 
-    def blocks(self, length: int, start: int, stop: int) -> Iterator[np.ndarray]:
-        """Yields rows `start` to `stop`, `length` at a time."""
-        if self.fortran_order:  # Its rows are scattered over the file.
-            yield from blocks(self.read(), length, start, stop)
-            return
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        with _archive(self.path) as archive, archive.open(self.member) as file:
-            file.seek(self.header_bytes + start * row_bytes)
-            for first in range(start, stop, length):
-                rows = min(length, stop - first)
-                block = np.frombuffer(file.read(rows * row_bytes), self.dtype)
-                yield block.reshape(rows, *self.shape[1:])
-
 
 AnyArray = np.ndarray | StoredArray
 
@@ -73,9 +60,17 @@ def whole(array: AnyArray) -> np.ndarray:
 
 def blocks(array: AnyArray, length: int, start: int, stop: int) -> Iterator[np.ndarray]:
     """Yields rows `start` to `stop` of an array on disk or in memory, `length` at a time."""
-    if isinstance(array, StoredArray):
-        return array.blocks(length, start, stop)
-    return (array[first : min(first + length, stop)] for first in range(start, stop, length))
+    spans = ((first, min(first + length, stop)) for first in range(start, stop, length))
+    if not isinstance(array, StoredArray) or array.fortran_order:  # Fortran order scatters rows.
+        values = whole(array)
+        yield from (values[first:end] for first, end in spans)
+        return
+    row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
+    with _archive(array.path) as archive, archive.open(array.member) as file:
+        file.seek(array.header_bytes + start * row_bytes)
+        for first, end in spans:
+            block = np.frombuffer(file.read((end - first) * row_bytes), array.dtype)
+            yield block.reshape(end - first, *array.shape[1:])
 
 
 def open_npz(path: Path) -> dict[str, StoredArray]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import json
 import os
 import uuid
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import IO, Any
 
 import orjson
 
+from trust_jax.data.text import parse_json, read_text
 from trust_jax.errors import InputError
 
 
@@ -56,10 +56,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
                 raise ValueError(f"{key!r} is given {count} times")
         return dict(pairs)
 
-    try:
-        content = json.loads(path.read_bytes(), object_pairs_hook=unique)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    content = parse_json(read_text(path), path, object_pairs_hook=unique)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content

@@ -1,4 +1,4 @@
-"""Reads the JSON files and delimited tables that labels and detections come in."""
+"""Reads text, JSON and delimited tables as people and spreadsheets save them."""
 
 import contextlib
 import csv
@@ -22,21 +22,6 @@ _GROUPED = {
 }
 """For each decimal mark, the numbers whose thousands are set off by the other mark."""
 _SPACED = re.compile(r"[-+]?[1-9]\d{0,2}([\s']\d{3})+([.,]\d*)?")
-
-_COLUMN_NAMES = {
-    "frame": r"frame(id|index|idx|no|number)?",
-    "id": r"(track|target|object)?id",
-    "left": r"left|x(0|1|min|tl)",
-    "top": r"top|y(0|1|min|tl)",
-    "width": r"w(idth)?",
-    "height": r"h(eight)?",
-    "confidence": r"conf(idence)?|score",
-    "class": r"(class|category)(id)?",
-    "visibility": r"vis(ibility)?",
-    "right, bottom or centre": r"right|bottom|[xy](2|max|br|c|center|centre)|(c|center|centre)[xy]",
-}
-"""MOTChallenge's columns in their order, then those it lacks, and how headers spell each."""
-_MAX_MOT_COLUMNS = 16  # KITTI has 17.
 
 
 class Row(NamedTuple):
@@ -91,9 +76,9 @@ def is_json(text: str, path: Path) -> bool:
     return path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
 
 
-def parse_json(text: str, path: Path) -> Any:
+def parse_json(text: str, path: Path, **options: Any) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, **options)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
 
@@ -144,38 +129,19 @@ def _decimal_mark(fields: list[str], delimiter: str) -> str:
     return "" if is_in_doubt else "."
 
 
-def parse_frame_table(text: str, path: Path, min_columns: int) -> list[Row]:
-    """Returns the data rows of a table of numbers, without the titles and header above them.
-
-    If a header names MOTChallenge's columns in another order, they are put in MOTChallenge's.
-    """
+def parse_number_table(text: str, path: Path) -> tuple[list[Row], list[Row]]:
+    """Returns the titles and header above a table of numbers, and its equally long rows."""
     rows = parse_table(text, path)
     start = next((n for n, row in enumerate(rows) if not _is_heading(row)), len(rows))
     headings, rows = rows[:start], rows[start:]
-    if not rows:
-        if headings and len(headings[-1].fields) < min_columns:
-            raise InputError(f"{headings[0].place}: expected a table of numbers, but found text.")
-        return []
-    usual = max(statistics.multimode(len(row.fields) for row in rows))
+    usual = max(statistics.multimode(len(row.fields) for row in rows), default=0)
     for row in rows:
         if len(row.fields) != usual:
             raise InputError(
                 f"{row.place}: found {len(row.fields)} columns, but the other lines have {usual}. "
                 'Repair the line or, if it is a note, start it with "# ".'
             )
-    for header in headings:
-        if len(header.fields) == usual <= _MAX_MOT_COLUMNS and (order := _mot_order(header)):
-            rows = [
-                row._replace(fields=["-1" if n is None else row.fields[n] for n in order])
-                for row in rows
-            ]
-            break
-    if (found := len(rows[0].fields)) < min_columns:
-        raise InputError(
-            f"{rows[0].place}: found {found} columns, but expected {min_columns}: "
-            f"{', '.join(list(_COLUMN_NAMES)[:min_columns])}."
-        )
-    return rows
+    return headings, rows
 
 
 def _is_heading(row: Row) -> bool:
@@ -193,32 +159,6 @@ def _is_heading(row: Row) -> bool:
         and 2 * values <= len(tokens)
         and numeric_cells <= 2
     )
-
-
-def _mot_order(header: Row) -> list[int | None]:
-    """Returns where each of MOTChallenge's columns is, or nothing if none is out of place."""
-    names = [re.sub(r"\(.*\)|[\W_]", "", field.casefold()) for field in header.fields]
-    found = {
-        role: column
-        for column, name in enumerate(names)
-        for role, spellings in _COLUMN_NAMES.items()
-        if re.fullmatch(f"(bb|b?box)?({spellings})", name)
-    }
-    # MOT15 has both a box and a position x, y in the world.
-    for role, name in ("left", "x"), ("top", "y"):
-        if name in names[: len(names) if "width" in found else 6]:
-            found.setdefault(role, names.index(name))
-    roles = list(_COLUMN_NAMES)
-    if all(column == roles.index(role) for role, column in found.items() if column < 7):
-        return []
-    needed = {"frame", "left", "top", "width", "height"}
-    if found.keys() & {"class", "visibility"}:
-        needed.add("confidence")
-    if not needed <= found.keys() or roles[-1] in found:
-        raise InputError(
-            f"{header.place}: the columns are not MOTChallenge's. Give {', '.join(roles[:7])}."
-        )
-    return [found.get(role) for role in roles[: max(map(roles.index, found)) + 1]]
 
 
 @contextlib.contextmanager

@@ -70,15 +70,19 @@ def _match_classes(
 ) -> Int[np.ndarray, " requested"]:
     """Returns each requested class's index among the labelled ones, or -1."""
     index = {plain_name(name): position for position, name in enumerate(labelled)}
-    renames = {}
+    names = list(map(plain_name, requested))
+    renames = {plain_name(source): plain_name(target) for source, target in class_map.items()}
+    label_of = np.array([index.get(renames.get(name, name), -1) for name in names])
     for source, target in class_map.items():
-        if plain_name(target) in index:
-            renames[plain_name(source)] = plain_name(target)
-        elif plain_name(source) in index and plain_name(target) in map(plain_name, requested):
+        if plain_name(target) not in index:
+            if plain_name(source) not in index or plain_name(target) not in names:
+                raise unknown_name("labelled class", target, labelled)
             raise InputError(
                 f"--class_map takes REQUESTED:LABELLED, so write {target}:{source}, "
                 f"not {source}:{target}."
             )
-        else:
-            raise unknown_name("labelled class", target, labelled)
-    return np.array([index.get(renames.get(name, name), -1) for name in map(plain_name, requested)])
+        # One map may serve many runs, so an unused pair is a mistake only if a class needed it.
+        is_needed = index[plain_name(target)] not in label_of and -1 in label_of
+        if plain_name(source) not in names and is_needed:
+            raise unknown_name("requested class", source, requested)
+    return label_of

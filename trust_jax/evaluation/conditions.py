@@ -34,12 +34,9 @@ def shift_windows(labels: Labels) -> Groups:
 
 def challenge_windows(labels: Labels) -> Groups:
     """Returns the windows and "all" for the sequences that the challenge scores: clear days."""
-    starts_clear = (_tag(labels, "timeofday")[0], _tag(labels, "weather")[0]) == (
-        "daytime",
-        "clear",
-    )
+    is_clear = _tag(labels, "timeofday")[0] == "daytime" and _tag(labels, "weather")[0] == "clear"
     windows = shift_windows(labels)
-    return {"all": labels.frames, **windows} if starts_clear and windows else {}
+    return {"all": labels.frames, **windows} if is_clear and windows else {}
 
 
 def _tag(labels: Labels, key: str) -> np.ndarray:

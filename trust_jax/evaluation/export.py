@@ -12,7 +12,7 @@ import numpy as np
 
 from trust_jax.data.dataset import check_not_input
 from trust_jax.data.formats.detections import ExportFrame
-from trust_jax.data.formats.registry import WRITERS, Writer, own_name
+from trust_jax.data.formats.registry import WRITERS, own_name
 from trust_jax.data.images import IMAGE_SUFFIXES
 from trust_jax.data.storage import atomic_write, check_out_file, path_inside
 from trust_jax.errors import InputError, unknown_name
@@ -47,25 +47,20 @@ def export(folder: Path, out: Path, format_name: str, options: Options) -> dict[
     for path in files:
         _check_destination(path, runs, options, None if path == out else writer.line)
 
-    counts = {path: _write(path, frames, writer) for path, frames in files.items()}
+    counts = dict.fromkeys(files, 0)
+
+    def counted(path: Path) -> Iterator[ExportFrame]:
+        for frame in files[path]:
+            counts[path] += len(frame.boxes)
+            yield frame
+
+    for path in files:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.writelines(writer.write(counted(path)))
     if options.boxes == "tracked" and not any(counts.values()):
         logger.warning("%s has no tracked box. --boxes=shown exports untracked ones.", folder)
     return counts
-
-
-def _write(path: Path, frames: Iterator[ExportFrame], writer: Writer) -> int:
-    count = 0
-
-    def counted() -> Iterator[ExportFrame]:
-        nonlocal count
-        for frame in frames:
-            count += len(frame.boxes)
-            yield frame
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as file:
-        file.writelines(writer.write(counted()))
-    return count
 
 
 def _videos(

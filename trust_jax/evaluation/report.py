@@ -103,12 +103,7 @@ def format_report(report: Mapping[str, Any]) -> str:
     tables = []
     for title, rows in sections.items():
         for columns in _RANKING_TITLES | _SHOWN_TITLES, _TRACK_TITLES:
-            metrics = [
-                key
-                for key in columns
-                if any(not np.isnan(row.get(key, np.nan)) for row in rows.values())
-            ]
-            if metrics:
+            if metrics := [key for key in columns if _is_defined(key, rows.values())]:
                 cells = [[name, *(row[key] for key in metrics)] for name, row in rows.items()]
                 tables.append(markdown([title, *(TITLES[key] for key in metrics)], cells))
     if "gain" in report:
@@ -119,6 +114,10 @@ def format_report(report: Mapping[str, Any]) -> str:
         ]
         tables.append(markdown(["Against the baseline", "Mean gain per video [95%]"], cells))
     return "\n\n".join([*tables, f"Scored {report['frames']} labelled frames."])
+
+
+def _is_defined(metric: str, rows: Iterable[Mapping[str, Any]]) -> bool:
+    return any(not np.isnan(row.get(metric, np.nan)) for row in rows)
 
 
 def markdown(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -141,13 +140,11 @@ def _figures(videos: Sequence[VideoResult]) -> dict[str, Any]:
     tracking = pooled_tracking(counts if len(counts) == len(videos) else [])
     shown = [(name, row) for video in videos for name, row in (video.shown or {}).items()]
 
-    def row(
-        ranking: Sequence[float], tracks: Sequence[float] | None, *names: str
-    ) -> dict[str, Any]:
+    def row(ranking: Sequence, tracks: Sequence | None, only: str | None = None) -> dict[str, Any]:
         return {
             **dict(zip(_RANKING_TITLES, ranking, strict=True)),
             **dict(zip(_TRACK_TITLES, tracks or [np.nan] * 3, strict=False)),
-            **_shown_figures([counts for name, counts in shown if name in names or not names]),
+            **_shown_figures([counts for name, counts in shown if only in (name, None)]),
         }
 
     per_class = {

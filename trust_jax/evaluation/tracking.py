@@ -71,6 +71,11 @@ class _Overlaps(NamedTuple):
     found_ids: Int[np.ndarray, " boxes"]
     overlap: Float[np.ndarray, "objects boxes"]
 
+    def hits(self) -> Int[np.ndarray, "2 hits"]:
+        """Returns the object's and the box's identity in each matched pair."""
+        rows, columns = _matched(self.overlap)
+        return np.stack([self.true_ids[rows], self.found_ids[columns]])
+
 
 Threshold = float | Float[np.ndarray, " classes"]
 """The score from which a box is shown: one number, or one for each of the predictions' classes."""
@@ -83,13 +88,7 @@ def count_shown(
     counts, has_tracks = {}, alignment.labels.has_tracks
     for name, frames in _by_class(alignment, predictions, threshold):
         true_ids, found_ids, _ = zip(*frames, strict=True)
-        matches = (_matched(frame.overlap) for frame in frames)
-        hits = np.hstack(
-            [
-                [frame.true_ids[rows], frame.found_ids[columns]]
-                for frame, (rows, columns) in zip(frames, matches, strict=True)
-            ]
-        )
+        hits = np.hstack([frame.hits() for frame in frames])
         truth, found = np.concatenate(true_ids), np.concatenate(found_ids)
         found_objects, found_tracks = hits[:, hits[1] >= 0]
         counts[name] = ShownCounts(
@@ -106,10 +105,8 @@ def count_shown(
 
 def count_tracks(alignment: Alignment, predictions: BoxTable, threshold: Threshold) -> TrackCounts:
     """Compares the tracked boxes that reach `threshold` with the labelled tracks."""
-    counts = {}
-    for name, frames in _by_class(
-        alignment, predictions.select(predictions.track_id >= 0), threshold
-    ):
+    counts, tracked = {}, predictions.select(predictions.track_id >= 0)
+    for name, frames in _by_class(alignment, tracked, threshold):
         true_ids, found_ids, overlaps = zip(*frames, strict=True)
         sequence = {
             "num_timesteps": len(frames),

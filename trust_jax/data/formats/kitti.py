@@ -26,7 +26,8 @@ def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
     if len(source.sample) == 15:
         raise InputError(f"{source.path} is KITTI's object format. Only its tracking one is read.")
     annotations = []
-    for row in source.rows:
+    _, rows = source.table
+    for row in rows:
         if (kind := row.fields[2].casefold()) not in _MEANINGS:
             raise InputError(
                 f"{row.place}: {row.fields[2]!r} is none of KITTI's types ({', '.join(_MEANINGS)})."

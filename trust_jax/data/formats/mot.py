@@ -24,6 +24,20 @@ _ON_VEHICLE, _NON_MOTORISED_VEHICLE = 2, 6
 _LOOK_ALIKES = {7, 8, 12}
 """Static person, distractor and reflection."""
 
+_COLUMN_NAMES = {
+    "frame": r"frame(id|index|idx|no|number)?",
+    "id": r"(track|target|object)?id",
+    "left": r"left|x(0|1|min|tl)",
+    "top": r"top|y(0|1|min|tl)",
+    "width": r"w(idth)?",
+    "height": r"h(eight)?",
+    "confidence": r"conf(idence)?|score",
+    "class": r"(class|category)(id)?",
+    "visibility": r"vis(ibility)?",
+    "right, bottom or centre": r"right|bottom|[xy](2|max|br|c|center|centre)|(c|center|centre)[xy]",
+}
+"""MOTChallenge's columns in their order, then those it lacks, and how headers spell each."""
+
 
 class _SequenceInfo(NamedTuple):
     """What a seqinfo.ini says. Whatever is unknown is 0."""
@@ -37,7 +51,7 @@ def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
     """Reads a gt.txt. A labels.txt beside it, as CVAT exports, names the classes."""
     if not source.sample:
         return None
-    rows, path = source.rows, source.path
+    rows, path = ordered_rows(*source.table), source.path
     columns = len(rows[0].fields) if rows else 0
     # With ten columns (MOT15), the eighth is usually a position in the world.
     has_classes = columns in (8, 9) or (
@@ -67,7 +81,7 @@ def read_detections(source: ParsedFile, hints: Hints) -> DetectionFile:
     length, size, fps = _sequence_info(path)
     first = 1 if hints.first_frame is None else hints.first_frame
     rows: list[tuple[float, ...]] = []
-    for row in text.parse_frame_table(source.content, path, 7):
+    for row in ordered_rows(*text.parse_number_table(source.content, path), min_columns=7):
         frame = frame_index(row.integer(0), first, row.place)
         if 0 < length <= frame:
             raise InputError(
@@ -78,7 +92,7 @@ def read_detections(source: ParsedFile, hints: Hints) -> DetectionFile:
     return DetectionFile(rows, classes, length, size if all(size) else None, fps)
 
 
-def write(frames: Iterable[ExportFrame], *, with_classes: bool = False) -> Iterator[bytes]:
+def write(frames: Iterable[ExportFrame], *, with_classes: bool) -> Iterator[bytes]:
     """Frames, pixels, tracks and classes all count from 1, and every box is fully visible.
 
     TrackEval refuses any class above 1, so unless asked, a run of several classes writes -1.
@@ -90,6 +104,54 @@ def write(frames: Iterable[ExportFrame], *, with_classes: bool = False) -> Itera
             identity, kind = track + 1 if track >= 0 else -1, label + 1 if is_stated else -1
             fields = frame.mot_number, identity, *box, score, kind, 1, -1
             yield f"{','.join(map(str, fields))}\n".encode()
+
+
+def ordered_rows(
+    headings: list[text.Row], rows: list[text.Row], min_columns: int = 6
+) -> list[text.Row]:
+    """Puts the columns in MOTChallenge's order, if a header names them in another."""
+    if not rows:
+        if headings and len(headings[-1].fields) < min_columns:
+            raise InputError(f"{headings[0].place}: expected a table of numbers, but found text.")
+        return []
+    headers = (heading for heading in headings if len(heading.fields) == len(rows[0].fields))
+    if order := next(filter(None, map(_column_order, headers)), None):
+        rows = [
+            row._replace(fields=["-1" if n is None else row.fields[n] for n in order])
+            for row in rows
+        ]
+    if (found := len(rows[0].fields)) < min_columns:
+        raise InputError(
+            f"{rows[0].place}: found {found} columns, but expected {min_columns}: "
+            f"{', '.join(list(_COLUMN_NAMES)[:min_columns])}."
+        )
+    return rows
+
+
+def _column_order(header: text.Row) -> list[int | None]:
+    """Returns where each of MOTChallenge's columns is, or nothing if none is out of place."""
+    names = [re.sub(r"\(.*\)|[\W_]", "", field.casefold()) for field in header.fields]
+    found = {
+        role: column
+        for column, name in enumerate(names)
+        for role, spellings in _COLUMN_NAMES.items()
+        if re.fullmatch(f"(bb|b?box)?({spellings})", name)
+    }
+    # MOT15 has both a box and a position x, y in the world.
+    for role, name in ("left", "x"), ("top", "y"):
+        if name in names[: len(names) if "width" in found else 6]:
+            found.setdefault(role, names.index(name))
+    roles = list(_COLUMN_NAMES)
+    if all(column == roles.index(role) for role, column in found.items() if column < 7):
+        return []
+    needed = {"frame", "left", "top", "width", "height"}
+    if found.keys() & {"class", "visibility"}:
+        needed.add("confidence")
+    if not needed <= found.keys() or roles[-1] in found:
+        raise InputError(
+            f"{header.place}: the columns are not MOTChallenge's. Give {', '.join(roles[:7])}."
+        )
+    return [found.get(role) for role in roles[: max(map(roles.index, found)) + 1]]
 
 
 def names_beside(path: Path) -> list[str]:

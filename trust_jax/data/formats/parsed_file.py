@@ -34,10 +34,9 @@ class ParsedFile:
             raise InputError(f"{self.path} is not valid XML: {error}.") from None
 
     @functools.cached_property
-    def rows(self) -> list[text.Row]:
-        """The rows of a table of boxes, without its header."""
-        is_table = self.kind == "table"
-        return text.parse_frame_table(self.content, self.path, 6) if is_table else []
+    def table(self) -> tuple[list[text.Row], list[text.Row]]:
+        """The headings and the rows of a table of numbers."""
+        return text.parse_number_table(self.content if self.kind == "table" else "", self.path)
 
     @functools.cached_property
     def sample(self) -> list[str]:

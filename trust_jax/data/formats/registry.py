@@ -61,24 +61,23 @@ class Format(NamedTuple):
     writers: Mapping[str, Writer] = {}
 
 
-_MOT = Writer(mot.write, "tracked", mot.EXPORTED_LINE)
-_MOT_CLASSES = _MOT._replace(write=functools.partial(mot.write, with_classes=True))
-_COCO = Writer(coco.write, "all", needs_image_ids=True)
+_COCO = {"coco": Writer(coco.write, "all", needs_image_ids=True)}
+_SCALABEL = {"scalabel": Writer(scalabel.write, "all")}
+_MOT = {
+    name: Writer(functools.partial(mot.write, with_classes=stated), "tracked", mot.EXPORTED_LINE)
+    for name, stated in (("mot", False), ("mot_classes", True))
+}
 
 FORMATS = {
     "YOLO": Format(yolo.read_labels),
-    "COCO JSON": Format(coco.read_labels, coco.read_detections, {"coco": _COCO}),
+    "COCO JSON": Format(coco.read_labels, coco.read_detections, _COCO),
     "Label Studio JSON": Format(label_studio.read_labels),
-    "Scalabel JSON": Format(
-        scalabel.read_labels, None, {"scalabel": Writer(scalabel.write, "all")}
-    ),
+    "Scalabel JSON": Format(scalabel.read_labels, writers=_SCALABEL),
     "CVAT XML": Format(cvat.read_labels),
     "Pascal VOC XML": Format(voc.read_labels),
-    "VisDrone": Format(visdrone.read_labels),
     "KITTI tracking": Format(kitti.read_labels),
-    "MOTChallenge": Format(
-        mot.read_labels, mot.read_detections, {"mot": _MOT, "mot_classes": _MOT_CLASSES}
-    ),
+    "VisDrone": Format(visdrone.read_labels),
+    "MOTChallenge": Format(mot.read_labels, mot.read_detections, _MOT),
 }
 """The readers are tried in this order. MOTChallenge is last, since it takes any table."""
 

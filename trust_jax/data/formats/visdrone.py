@@ -4,6 +4,7 @@ DET has a file for each image. MOT and VID have one for each video, with frame a
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from trust_jax.data import text
 from trust_jax.data.formats import mot
@@ -23,16 +24,13 @@ _LIMITS = (1, _OTHERS, 2, 2)
 def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
     files = source.files("annotations/*.txt", "*.txt") or [source.path]
     if _fits(sample_row(files) if source.kind == "folder" else source.sample, 8):
-        images = [
-            AnnotatedImage(file.stem, (0, 0), list(map(_annotation, ParsedFile(file).rows)))
-            for file in files
-        ]
-        return {"": Labels.from_images(_CLASSES, images)}
+        return {"": Labels.from_images(_CLASSES, list(map(_image, files)))}
     # MOT15 has ten columns too. Its last three are a position, or one number as a placeholder.
-    rows = [row.fields for row in source.rows]
-    is_filled = any(len(set(row[-3:])) > 1 for row in rows)
-    if is_filled and all(_fits(row, 10) for row in rows) and not mot.names_beside(source.path):
-        return {"": Labels.from_annotations(_CLASSES, map(_tracked, source.rows))}
+    rows = mot.ordered_rows(*source.table)
+    is_filled = any(len(set(row.fields[-3:])) > 1 for row in rows)
+    is_tracked = is_filled and all(_fits(row.fields, 10) for row in rows)
+    if is_tracked and not mot.names_beside(source.path):
+        return {"": Labels.from_annotations(_CLASSES, map(_tracked, rows))}
     return None
 
 
@@ -41,6 +39,11 @@ def _fits(fields: Sequence[str], columns: int) -> bool:
         (whole := field.removesuffix(".0")).isdecimal() and int(whole) <= limit
         for field, limit in zip(fields[-4:], _LIMITS, strict=True)
     )
+
+
+def _image(path: Path) -> AnnotatedImage:
+    rows = mot.ordered_rows(*ParsedFile(path).table)
+    return AnnotatedImage(path.stem, (0, 0), list(map(_annotation, rows)))
 
 
 def _tracked(row: text.Row) -> Annotation:

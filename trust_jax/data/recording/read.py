@@ -57,7 +57,7 @@ class Recording:
         class_embeddings: The first frame's.
         rows: The arrays named in `ROW_FIELDS`, as stored.
         span: Which of their frames this recording has.
-        epoch: What is taken off the times that a method sees, if they are a wall clock's.
+        epoch: Subtracted from wall-clock times, so that a method sees them start at 0.
         frame_names: Each frame's file name, if the frames were image files.
         has_image_size: False if `image_sizes` were guessed from the boxes.
         first_image_id: The id that was taken for frame 0 of COCO results without their labels.
@@ -235,11 +235,10 @@ def _with_classes(recording: Recording, classes: Sequence[str], source: str) -> 
     except InputError as error:
         raise InputError(f"{source} can give only the classes that it recorded. {error}") from None
     kept = [place for place, name in enumerate(names) if name in typed]
+    kept_names = tuple(typed[names[place]] for place in kept)
     return dataclasses.replace(
         recording,
-        spec=dataclasses.replace(
-            recording.spec, class_names=tuple(typed[names[place]] for place in kept)
-        ),
+        spec=dataclasses.replace(recording.spec, class_names=kept_names),
         class_embeddings=recording.class_embeddings[kept],
         kept_classes=tuple(kept) if len(kept) < len(names) else None,
     )
@@ -249,7 +248,7 @@ def _build(arrays: Mapping[str, npz.AnyArray], scale: ScoreScale | None, source:
     schema.check_layout(arrays, source)
     rows = _rows(arrays)
     frames, queries, dim = rows["features"].shape
-    names = _class_names(npz.whole(arrays["class_names"]), source)
+    names = _class_names(arrays["class_names"], source)
 
     def read(name: str, default: ArrayLike = ()) -> np.ndarray:
         return np.asarray(npz.whole(arrays[name]) if name in arrays else default, np.float64)
@@ -278,7 +277,7 @@ def _build(arrays: Mapping[str, npz.AnyArray], scale: ScoreScale | None, source:
         scale = ScoreScale(*read("score_scale").tolist())
 
     def noted(names: Sequence[str]) -> dict[str, Any]:
-        return {name: _plain(npz.whole(arrays[name]))[0] for name in names if name in arrays}
+        return {name: _plain(arrays[name])[0] for name in names if name in arrays}
 
     return Recording(
         spec=DetectorSpec(names, queries, dim, scale or _guess_scale(best_scores)),
@@ -293,9 +292,7 @@ def _build(arrays: Mapping[str, npz.AnyArray], scale: ScoreScale | None, source:
         epoch=times[0] if frames and abs(times[0]) > _DAY else 0.0,
         complete=schema.is_complete(arrays),
         **noted(["source", "source_fingerprint"]),
-        frame_names=tuple(_plain(npz.whole(arrays["file_name"])))
-        if "file_name" in arrays
-        else None,
+        frame_names=tuple(_plain(arrays["file_name"])) if "file_name" in arrays else None,
     )
 
 
@@ -313,12 +310,12 @@ def _rows(arrays: Mapping[str, npz.AnyArray]) -> dict[str, npz.AnyArray]:
     return rows
 
 
-def _plain(array: np.ndarray) -> list[Any]:
-    values = array.ravel().tolist()
+def _plain(array: npz.AnyArray) -> list[Any]:
+    values = npz.whole(array).ravel().tolist()
     return [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values]
 
 
-def _class_names(array: np.ndarray, source: str) -> tuple[str, ...]:
+def _class_names(array: npz.AnyArray, source: str) -> tuple[str, ...]:
     names = tuple(_plain(array))
     if not names:
         raise InputError(f"{source}: class_names is empty.")

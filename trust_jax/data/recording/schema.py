@@ -24,29 +24,9 @@ SPOOL_HEADER, SPOOL_FRAMES = "header.npz", "frames.npy"
 
 _ONE_FRAME_FPS = 25.0
 _REQUIRED = ("boxes", "scores", "class_probs", "class_names", "image_size", "fps")
-_TEXT = (
-    "class_names",
-    "detector",
-    "dtype",
-    "edits",
-    "file_name",
-    "revision",
-    "source",
-    "source_fingerprint",
-)
-_SINGLE = (
-    "fps",
-    "detector",
-    "size",
-    "dtype",
-    "edits",
-    "exposure",
-    "tile_size",
-    "revision",
-    "source",
-    "source_fingerprint",
-    "complete",
-)
+_TEXT_NOTES = ("detector", "dtype", "edits", "revision", "source", "source_fingerprint")
+_TEXT = ("class_names", "file_name", *_TEXT_NOTES)
+_SINGLE = ("fps", "size", "exposure", "tile_size", "complete", *_TEXT_NOTES)
 # Each array's accepted shapes. An axis is a fixed length, or a name that arrays must agree on.
 _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "boxes": [("frames", "queries", 4)],

@@ -1,4 +1,4 @@
-"""Writes a recording of any length with one frame in memory, so that a crash loses a second."""
+"""Writes a recording of any length with one frame in memory. A crash loses at most a second."""
 
 import contextlib
 import dataclasses
@@ -46,13 +46,10 @@ def write_recording(
         earlier: The frames that an interrupted call recorded.
     """
     sizes = {"queries": spec.num_queries, "classes": spec.num_classes, "dim": spec.feature_dim}
-    schema.check_sizes(sizes, "The detector")  # Or hours of work would give an unreadable file.
+    schema.check_sizes(sizes, "The detector")  # Now, rather than after hours of recording.
     spool, dtype = schema.spool_of(path), schema.frame_dtype(spec)
-    is_stream, fingerprint, names = (
-        isinstance(source, Stream),
-        Fingerprint.of(source),
-        frame_names(source),
-    )
+    fingerprint, names = Fingerprint.of(source), frame_names(source)
+    is_stream = isinstance(source, Stream)
     is_replaced = is_stream or not (path.exists() and schema.is_complete(npz.open_npz(path)))
     header = {
         "version": schema.VERSION,
