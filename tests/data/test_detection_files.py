@@ -148,3 +148,11 @@ def test_coco_labels_give_each_image_its_own_size_and_a_repeated_class_once(tmp_
     recording = load_recording(write(tmp_path / "r.json", results((2, 1))), labels=labels)
     assert recording.image_sizes.tolist() == [[80, 60], [160, 120]]
     assert recording.spec.class_names == ("car",)
+
+
+@pytest.mark.parametrize("kinds", [(1, 4), ("car", "bus")])
+def test_a_det_txt_of_several_classes_is_not_taken_for_pedestrians(tmp_path, kinds):
+    path = write(tmp_path / "det.txt", "".join(f"1,-1,1,1,5,5,0.9,{k},-1,-1\n" for k in kinds))
+    with pytest.raises(InputError, match="2 classes in column 8"):
+        load_recording(path)
+    assert load_recording(path, classes=["object"]).spec.class_names == ("object",)

@@ -123,10 +123,10 @@ def test_runs_that_cannot_be_paired_are_refused(data, tmp_path):
     assert not list(tmp_path.rglob("metrics.json"))
 
 
-def test_the_video_can_be_named_and_pictures_are_paired_by_file_name(data, tmp_path):
-    pictures, out = tmp_path / "pictures", run_detect(data, tmp_path / "out")
+def test_the_video_can_be_named_and_images_are_paired_by_file_name(data, tmp_path):
+    images, out = tmp_path / "images", run_detect(data, tmp_path / "out")
     expected = evaluate(out, data / "clips")["map"]
-    dataclasses.replace(DetectManifest.read(out), input=str(pictures)).write(out)
+    dataclasses.replace(DetectManifest.read(out), input=str(images)).write(out)
     with pytest.raises(InputError, match="--video"):
         evaluate(out, data / "clips")
     assert evaluate(out, data / "clips", video="clip0")["map"] == expected

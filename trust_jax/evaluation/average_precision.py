@@ -3,8 +3,6 @@
 hotcoco matches boxes to objects. It is a faster port of pycocotools, which the tests hold it to.
 """
 
-import contextlib
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -70,13 +68,12 @@ class Scorer:
         labels = alignment.labels
         self._classes = np.flatnonzero(alignment.requested).tolist()
         self.class_names = [labels.class_names[label] for label in self._classes]
-        self._truth = self._dataset(labels)
+        self._truth = hotcoco.COCO(_as_coco(labels))
 
     def precision(self, predictions: BoxTable) -> Precision:
         """Returns this video's average precision. This is the quick path, for sweeps."""
         evaluation = self._evaluate(predictions)
-        with _quiet():
-            evaluation.accumulate()
+        evaluation.accumulate()
         curves = evaluation.eval["precision"][..., 0, 0]  # thresholds, recalls, classes
         return _summarise(
             {
@@ -103,40 +100,35 @@ class Scorer:
     def _evaluate(self, predictions: BoxTable) -> Any:
         found = self.alignment(predictions)
         table = np.column_stack([found.frame, xywh(found.box), found.score, found.label])
-        with _quiet():
-            results = self._truth.loadRes(table) if len(table) else hotcoco.COCO()
-            evaluation = hotcoco.COCOeval(self._truth, results, "bbox")
-            evaluation.params.catIds = self._classes
-            evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, 1e10]], ["all"]
-            evaluation.params.maxDets = [MAX_DETECTIONS]
-            evaluation.evaluate()
+        results = self._truth.loadRes(table) if len(table) else hotcoco.COCO()
+        evaluation = hotcoco.COCOeval(self._truth, results, "bbox")
+        evaluation.params.catIds = self._classes
+        evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, 1e10]], ["all"]
+        evaluation.params.maxDets = [MAX_DETECTIONS]
+        evaluation.evaluate()
         return evaluation
 
-    def _dataset(self, labels: Labels) -> Any:
-        iscrowd = labels.role != Role.OBJECT
-        columns = labels.frame, labels.label, xywh(labels.box), iscrowd.astype(int)
-        is_kept = labels.role != Role.UNSCORED
-        rows = zip(*(column[is_kept].tolist() for column in columns), strict=True)
-        dataset = hotcoco.COCO()
-        dataset.dataset = {
-            "images": [{"id": frame} for frame in labels.frames.tolist()],
-            "categories": [{"id": i, "name": name} for i, name in enumerate(labels.class_names)],
-            "annotations": [
-                {
-                    "id": number,
-                    "image_id": frame,
-                    "category_id": label,
-                    "bbox": box,
-                    "area": box[2] * box[3],
-                    "iscrowd": crowd,
-                }
-                # From 1, because the evaluator reads a match to id 0 as no match.
-                for number, (frame, label, box, crowd) in enumerate(rows, start=1)
-            ],
-        }
-        with _quiet():
-            dataset.createIndex()
-        return dataset
+
+def _as_coco(labels: Labels) -> dict[str, Any]:
+    """Returns a COCO document, in which whatever is to be ignored is a crowd."""
+    columns = labels.frame, labels.label, xywh(labels.box), (labels.role != Role.OBJECT).astype(int)
+    rows = zip(*(column[labels.role != Role.UNSCORED].tolist() for column in columns), strict=True)
+    return {
+        "images": [{"id": frame} for frame in labels.frames.tolist()],
+        "categories": [{"id": i, "name": name} for i, name in enumerate(labels.class_names)],
+        "annotations": [
+            {
+                "id": number,
+                "image_id": frame,
+                "category_id": label,
+                "bbox": box,
+                "area": box[2] * box[3],
+                "iscrowd": crowd,
+            }
+            # From 1, because the evaluator reads a match to id 0 as no match.
+            for number, (frame, label, box, crowd) in enumerate(rows, start=1)
+        ],
+    }
 
 
 def pooled_precision(videos: Sequence[Mapping[str, Matches]]) -> Precision:
@@ -181,7 +173,3 @@ def _summarise(by_class: Mapping[str, Float[np.ndarray, " thresholds"]]) -> Prec
     }
     means = np.mean(list(per_class.values()) or [(np.nan, np.nan)], axis=0)
     return Precision(float(means[0]), float(means[1]), per_class)
-
-
-def _quiet() -> contextlib.AbstractContextManager[Any]:
-    return contextlib.redirect_stdout(io.StringIO())  # It prints its progress.

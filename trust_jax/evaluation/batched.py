@@ -72,7 +72,7 @@ def _replay_alike(
     mesh = Mesh(jax.local_devices(), tuple(_BY_LANE))
     num_lanes, length = mesh.size * lanes_per_device, chunk_length(spec)
     by_lane = functools.partial(jax.device_put, device=NamedSharding(mesh, _BY_LANE))
-    # The position gives a state without arrays the batch's shape too.
+    # Each state is paired with its position, so that one without arrays can be batched too.
     starts = [(np.int32(i), adapter.init(spec)) for i, adapter in enumerate(adapters)]
     fresh = _stack([_stack(starts)] * num_lanes)
     states = fresh = by_lane(fresh)
@@ -162,7 +162,7 @@ def _map(function: Callable[..., Any], *trees: Any) -> Any:
 def _stack(trees: Sequence[Any]) -> Any:
     def stack(*leaves: Any) -> Any:
         is_key = jnp.issubdtype(getattr(leaves[0], "dtype", float), jax.dtypes.prng_key)
-        return jnp.stack(leaves) if is_key else np.stack(leaves)  # NumPy's compiles nothing.
+        return jnp.stack(leaves) if is_key else np.stack(leaves)  # NumPy needs no compiling.
 
     return jax.tree.map(stack, *trees)
 

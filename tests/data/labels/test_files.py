@@ -210,7 +210,7 @@ def test_real_files_equal_their_coco_conversions(shared, own_format, clip, size)
         return np.array([(row[0], *row[2:6], row[6] == Role.OBJECT) for row in kept])
 
     found, expected = table(shared / own_format), table(shared / f"clips/{clip}/labels.json")
-    found[:, 1:5] = found[:, 1:5].clip(0, size * 2)  # The conversions stop at the picture's edge.
+    found[:, 1:5] = found[:, 1:5].clip(0, size * 2)  # The conversions stop at the image's edge.
     if size[0] != 640:  # They also keep what KITTI's benchmark excuses.
         found, expected = found[:, :5], expected[:, :5]
     np.testing.assert_allclose(np.sort(found, axis=0), np.sort(expected, axis=0), atol=0.11)
@@ -222,3 +222,9 @@ def test_real_bdd100k_labels(shared):
     raw = [label for frame in json.loads(path.read_text()) for label in frame["labels"]]
     assert labels.role.tolist() == [int(label["attributes"]["crowd"]) for label in raw]
     assert (len(labels.frames), labels.has_tracks, len(labels.class_names)) == (202, True, 8)
+
+
+def test_a_scalabel_frame_index_of_0_is_not_replaced_by_another_index(tmp_path):
+    frame = {"name": "a.jpg", "videoName": "a", "frameIndex": 0, "index": 7}
+    (tmp_path / "labels.json").write_text(json.dumps([frame]))
+    assert read_labels(tmp_path / "labels.json").frames.tolist() == [0]

@@ -19,6 +19,7 @@ EXPORTED_LINE = re.compile(rb"\d+,-?\d+(,-?\d+\.\d{1,4}){4},[\d.e-]+,(-?\d+,1|[1
 """A line as this release or 0.2.0 writes it. Other trackers end theirs in -1,-1,-1."""
 
 _CLASS_NAME = "pedestrian"
+_CLASS_FIELD = re.compile(r"\d+(\.0+)?|[^\W\d].*")  # A whole number or a name.
 _PEDESTRIAN = {-1, 1}
 _ON_VEHICLE, _NON_MOTORISED_VEHICLE = 2, 6
 _LOOK_ALIKES = {7, 8, 12}
@@ -81,7 +82,14 @@ def read_detections(source: ParsedFile, hints: Hints) -> DetectionFile:
     length, size, fps = _sequence_info(path)
     first = 1 if hints.first_frame is None else hints.first_frame
     rows: list[tuple[float, ...]] = []
-    for row in ordered_rows(*text.parse_number_table(source.content, path), min_columns=7):
+    table = ordered_rows(*text.parse_number_table(source.content, path), min_columns=7)
+    kinds = {row.fields[7] for row in table if len(row.fields) > 7}  # Or MOT15's world position.
+    if not hints.classes and len(kinds) > 1 and all(map(_CLASS_FIELD.fullmatch, kinds)):
+        raise InputError(
+            f"{path} has {len(kinds)} classes in column 8, but a det.txt is read as one. Give COCO "
+            "results instead, or one name for them all with --classes."
+        )
+    for row in table:
         frame = frame_index(row.integer(0), first, row.place)
         if 0 < length <= frame:
             raise InputError(

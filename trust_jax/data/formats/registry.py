@@ -135,7 +135,7 @@ def read_detections(path: Path, hints: Hints) -> DetectionFile:
 
 
 def own_name(path: Path) -> str:
-    """Returns the video that a file is about: its stem, or its folder if the stem says nothing."""
+    """Returns the video that a file is about: its stem, or its folder if the stem is generic."""
     if path.stem in ("gt", "det", "labels") or path.name in _TOOLS_OWN_NAMES:
         return mot.sequence_folder(path).name
     return path.absolute().name if path.is_dir() else path.stem

@@ -38,7 +38,10 @@ def as_uploaded(name: str) -> str:
 
 
 def positions(labelled: Sequence[str], files: Sequence[str]) -> list[int]:
-    """Returns where each labelled image is among `files`, or -1, by the strictest likeness."""
+    """Returns where each labelled image is among `files`, or -1.
+
+    Names are compared exactly, without suffixes, and as uploaded; the way that finds most wins.
+    """
 
     def loose(name: str) -> str:  # The tools also replace spaces and punctuation.
         return re.sub(r"[\W_]+", "", name.casefold())

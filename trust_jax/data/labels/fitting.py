@@ -131,7 +131,7 @@ def _frames_from_names(names: list[str], video: VideoInfo) -> Int[np.ndarray, " 
     numbers, count = np.array(counters), video.num_frames
     first, last = min(counters), max(counters)
     if len(set(counters)) < len(counters):
-        return numbers  # For `renumbered` to name the repeated one.
+        return numbers  # `renumbered` refuses these, and names the repeated one.
     if len(numbers) == count and not video.is_cut:
         return np.argsort(np.argsort(numbers))
     if first == 1 and last == count and not video.is_cut:
@@ -142,7 +142,7 @@ def _frames_from_names(names: list[str], video: VideoInfo) -> Int[np.ndarray, " 
         is_certain = last == count - 1 and not video.is_cut
     elif all(map(file_names.CVAT_FRAME.fullmatch, names)):
         is_certain = first != 1
-    else:  # Numbers without gaps could count every second frame, or fewer, if those would fit.
+    else:  # Gapless numbers that cover under half the video might count sampled frames.
         has_gaps = last >= len(numbers)
         is_certain = first == 0 and (has_gaps or last >= count / 2)
     if not is_certain or (last >= count + _SPARE_FRAMES and not video.is_cut):
@@ -155,7 +155,7 @@ def _frames_from_names(names: list[str], video: VideoInfo) -> Int[np.ndarray, " 
 
 
 def _at_rate(labels: Labels, ratio: float) -> Labels:
-    """Pairs each labelled frame with the one on screen at its time, and that one only once."""
+    """Pairs each labelled frame with the video's frame at that time. Only the first pair stays."""
     numbers = np.floor(labels.frames * ratio + 1e-3).astype(int)
     return labels.renumbered(np.where(np.diff(numbers, prepend=-1) > 0, numbers, -1))
 

@@ -33,7 +33,7 @@ class Role(enum.IntEnum):
     DISTRACTOR = 2
     """A look-alike, such as a reflection: a box that matches it is neither right nor wrong."""
     UNSCORED = 3
-    """MOTChallenge's confidence 0: it need not be found, and excuses no box."""
+    """MOTChallenge's confidence 0: it need not be found, but a box on it is still false."""
 
 
 class Numbering(enum.Enum):
@@ -44,7 +44,7 @@ class Numbering(enum.Enum):
     FROM_0_OR_1 = enum.auto()
     """The file numbers its frames 1, 2, ..., and the format leaves the start open."""
     FILE_NAMES = enum.auto()
-    """Nothing: the numbers only put the images' names in order."""
+    """The file has no frame numbers, so these only put the images' names in order."""
     CHOSEN = enum.auto()
     """The user gave the first frame."""
 
