@@ -65,11 +65,20 @@ def copy_constants_docstrings(package: pdoc.doc.Module) -> None:
             member.docstring = source.var_docstrings.get(name, "")
 
 
+def copy_aliases_docstrings(module: pdoc.doc.Module) -> None:
+    """pdoc takes a class that is imported under another name for a variable."""
+    for name, member in module.members.items():
+        if not member.docstring and inspect.isclass(target := getattr(module.obj, name)):
+            member.docstring = target.__doc__
+
+
 def main(out: Path) -> None:
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     manual = "\n".join(page.read_text(encoding="utf-8") for page in pages)
     modules = {module.fullname: module for module in public_modules(public_paths(manual))}
     copy_constants_docstrings(modules["trust_jax"])
+    for module in modules.values():
+        copy_aliases_docstrings(module)
     if missing := [name for module in modules.values() for name in undocumented(module)]:
         sys.exit(f"These public names need a docstring: {', '.join(missing)}")
     pdoc.render.configure(docformat="google", footer_text=f"trust-jax {trust_jax.__version__}")

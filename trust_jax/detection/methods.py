@@ -113,6 +113,8 @@ METHODS = {
         (_NMS, _TRACKER, "trust.stad:UNSEEDED_TRACK_STAD_VMF", _FILL_SKIPPED),
     ),
 }
+"""The built-in methods, by name."""
+
 DEFAULT_METHOD = "trust_plus"
 
 PAPER_THRESHOLDS = {

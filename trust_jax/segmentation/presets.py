@@ -135,4 +135,6 @@ METHODS = {
         link("restoration"),
     ),
 }
+"""The built-in methods, by name."""
+
 DEFAULT_METHOD = "steady"
