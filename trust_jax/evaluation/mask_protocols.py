@@ -57,6 +57,7 @@ def run_continual(
 
 
 def shuffled(items: Sequence[Item], seed: int) -> list[Item]:
+    """Returns the items in an order that `seed` fixes."""
     return [items[index] for index in np.random.default_rng(seed).permutation(len(items))]
 
 
