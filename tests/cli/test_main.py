@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.fakes import recording_arrays
 from trust_jax.cli.commands import COMMANDS
 from trust_jax.detection.methods import METHODS
+from trust_jax.runs.manifest import DetectManifest
 from trust_jax.segmentation import presets
 
 
@@ -66,3 +68,9 @@ def test_a_replay_imports_no_network_and_fills_the_compilation_cache(tmp_path, m
 def test_an_unknown_command_gets_the_nearest(cli):
     status, error = cli("detcet")
     assert status == 1 and "Nearest: 'detect'" in error
+
+
+def test_flags_take_every_form_that_absl_allows(detect):
+    detect("--offline=true", "-max_frames", "3", "--exposure=false", "--nooverwrite")
+    run = DetectManifest.read(Path("out"))
+    assert (run.offline, run.frames, run.exposure) == (True, 3, False)

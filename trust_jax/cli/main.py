@@ -11,7 +11,6 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import platformdirs
 from absl.flags import Error, FlagValues, argparse_flags
@@ -23,6 +22,7 @@ from trust_jax.cli.commands import COMMANDS
 from trust_jax.data.video.streams import without_secrets
 from trust_jax.errors import InputError, Interrupted, UsageError, unknown_name
 
+_HELP = {"-h", "-help", "--help"}
 _SIGNALLED = 128  # As in a shell, the status is this plus the signal's number.
 
 
@@ -55,19 +55,32 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def parse(arguments: list[str]) -> Callable[[], None]:
     """Returns the command that `arguments` ask for, with its options checked."""
-    arguments = ["--help"] if arguments in ([], ["help"]) else arguments
-    if not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
-        raise unknown_name("command", arguments[0], COMMANDS)
-    parser = _Parser(prog="trust-jax", inherited_absl_flags=None)
-    parser.add_argument("--version", action="version", version=f"%(prog)s {trust_jax.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    name = arguments[0] if arguments else "help"
+    if name == "--version":
+        return functools.partial(print, f"trust-jax {trust_jax.__version__}")
+    values = FlagValues()
+    if name in ("help", *_HELP):
+        return functools.partial(_show_help, ["--help"], values)
+    if name not in COMMANDS:
+        raise unknown_name("command", name, COMMANDS)
+    run = COMMANDS[name].run
+    _, *kinds = (part.annotation for part in inspect.signature(run).parameters.values())
+    for kind in kinds:
+        flags.define(kind, values)
+    if _HELP.intersection(arguments):
+        return functools.partial(_show_help, [name, "--help"], values)
+    if not (inputs := values(arguments)[1:]):
+        raise UsageError("Give an INPUT. See --help.")
+    return functools.partial(run, inputs, *(flags.parsed(kind, values) for kind in kinds))
+
+
+def _show_help(arguments: list[str], values: FlagValues) -> None:
+    """argparse lays out the help, and exits. It does not parse flags: it refuses --offline=true."""
+    parser = argparse_flags.ArgumentParser(prog="trust-jax", inherited_absl_flags=None)
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(metavar="COMMAND")
     for name, (run, methods) in COMMANDS.items():
-        values, text = FlagValues(), inspect.getdoc(run) or ""
-        if name == arguments[0]:  # Another command's flags may need slow imports.
-            _, *kinds = (part.annotation for part in inspect.signature(run).parameters.values())
-            chosen = values
-            for kind in kinds:
-                flags.define(kind, values)
+        text = inspect.getdoc(run) or ""
         rows = [f"  {method:26}{about}" for method, about in (methods or {}).items()]
         commands.add_parser(
             name,
@@ -75,18 +88,10 @@ def parse(arguments: list[str]) -> Callable[[], None]:
             usage="%(prog)s INPUT... [FLAGS]",
             description=text,
             epilog="\n".join(["methods:", *rows]) if rows else None,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
             inherited_absl_flags=values,
         )
-    named, inputs = parser.parse_known_args(arguments)
-    inputs = [given for given in inputs if given != "--"]
-    for unknown in (given for given in inputs if given.startswith("--")):
-        raise UsageError(
-            unknown_name("flag", unknown.partition("=")[0], [f"--{x}" for x in chosen])
-        )
-    if not inputs:
-        raise UsageError("Give an INPUT. See --help.")
-    options = [flags.parsed(kind, chosen) for kind in kinds]
-    return functools.partial(COMMANDS[named.command].run, inputs, *options)
+    parser.parse_args(arguments)
 
 
 def use_compilation_cache() -> None:
@@ -104,15 +109,6 @@ def _explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}.", 1
     return f"{error}", 2 if isinstance(error, Error | UsageError) else 1
-
-
-class _Parser(argparse_flags.ArgumentParser):
-    def __init__(self, **keywords: object) -> None:
-        style = argparse.RawDescriptionHelpFormatter
-        super().__init__(formatter_class=style, allow_abbrev=False, **keywords)
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See --help.")
 
 
 class _AboveProgressBar(logging.Handler):
