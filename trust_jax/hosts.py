@@ -11,6 +11,12 @@ from jax.experimental import multihost_utils
 from trust_jax.errors import InputError, UsageError
 from trust_jax.options import HostOptions
 
+_FAILURE = "failure of a process"
+
+
+class _JobFailedError(InputError):
+    """A failure that every process has been told of."""
+
 
 def join(options: HostOptions) -> None:
     """Joins the job that `options` describe, if any. Call it before using a device."""
@@ -43,11 +49,14 @@ def gather(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     with multihost_utils.live_devices(jax.devices()):
         sizes = multihost_utils.process_allgather(np.uint32(len(own)))
         messages = multihost_utils.process_allgather(np.pad(own, (0, int(sizes.max()) - len(own))))
-    return {
+    union = {
         name: array
         for message, size in zip(messages, sizes, strict=True)
         for name, array in np.load(io.BytesIO(message[:size])).items()
     }
+    if _FAILURE in union:
+        raise _JobFailedError(str(union[_FAILURE]))
+    return union
 
 
 @contextlib.contextmanager
@@ -55,8 +64,9 @@ def together() -> Iterator[None]:
     """Waits at the end for every process. One that fails lets the others finish, and fails all."""
     try:
         yield
-    except (InputError, OSError) as error:
-        gather({str(jax.process_index()): np.array(str(error))})
+    except _JobFailedError:
         raise
-    for process, error_text in gather({}).items():
-        raise InputError(f"Process {process} failed: {error_text}")
+    except Exception as error:  # It meets the others' next `gather`, wherever that is.
+        gather({_FAILURE: np.array(f"Process {jax.process_index()} failed: {error}")})
+        raise
+    gather({})

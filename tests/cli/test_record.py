@@ -251,3 +251,22 @@ def test_two_hosts_of_two_devices_record_what_one_device_does(record, data_set):
         chex.assert_trees_all_equal(
             *(next(load_recording(Path(folder, name)).chunks(9)) for folder in ("shared", "single"))
         )
+
+
+def test_a_host_that_fails_before_its_work_does_not_hang_the_other(video):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    flags = [video, f"--coordinator={address}", "--num_processes=2"]
+    environment = {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
+    hosts = [
+        start_cli("record", *flags, f"--process_id={i}", f"--out={out}", **environment)
+        for i, out in enumerate(["out", video / "cannot be a folder"])
+    ]
+    try:
+        for host in hosts:
+            host.communicate(timeout=120)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [1, 1]
+    assert list(lengths("out").values()) == [12]

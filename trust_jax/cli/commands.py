@@ -50,7 +50,9 @@ def record(
     from trust_jax.jobs.record import record
 
     hosts.join(job)
-    print(*record(inputs, to.out, chosen), sep="\n")
+    with hosts.together():
+        paths = record(inputs, to.out, chosen)
+    print(*paths, sep="\n")
 
 
 def evaluate(inputs: list[str], chosen: options.EvaluateOptions) -> None:
@@ -97,7 +99,9 @@ def tune(
     from trust_jax.jobs.tune import format_tuned, tune
 
     hosts.join(job)
-    print(format_tuned(tune(inputs, out=to.out, **vars(chosen)), chosen))
+    with hosts.together():
+        tuned = tune(inputs, out=to.out, **vars(chosen))
+    print(format_tuned(tuned, chosen))
     print(f"Wrote {to.out}, for `trust-jax detect --settings`.")
 
 
