@@ -101,9 +101,10 @@ class Options:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
+            given, parse = getattr(self, field.name), field.metadata["parse"]
+            value = field.default if given is None else given
             try:
-                if (value := getattr(self, field.name)) is not None:
-                    setattr(self, field.name, field.metadata["parse"](value))
+                setattr(self, field.name, value if value is None else parse(value))
             except (TypeError, ValueError) as error:
                 raise UsageError(f"Bad --{field.name}={value}: {error}.") from None
         for pair in ("resume", "overwrite"), ("classes", "classes_file"):
@@ -240,7 +241,9 @@ class ClassMapOptions(Options):
 
 class LabelOptions(ClassMapOptions):
     labels: Any = flag("A label file or folder, in any format of docs/labels.md.", _path)
-    first_frame: int | None = flag("The labels' number for a video's first frame.", int)
+    first_frame: int | None = flag(
+        "The labels' number for a video's first frame. MOTChallenge's frame 1 counts as 0.", int
+    )
 
     def require_labels(self) -> None:
         if not self.labels:

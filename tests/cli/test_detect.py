@@ -223,6 +223,22 @@ def test_a_file_that_the_user_added_to_a_run_is_never_replaced(detect, is_listed
     assert (OUT / "annotated.mp4").read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["annotated.mp4", "detections.jsonl"])
+def test_resuming_never_writes_through_a_link(detect, name):
+    detect("--max_frames=3")
+    Path("mine").write_text("mine\n" * 9)
+    (OUT / name).unlink()
+    (OUT / name).symlink_to("../mine")
+    assert f"{name} was not written" in detect("--resume", status=1)
+    assert Path("mine").read_text() == "mine\n" * 9
+
+
+def test_python_takes_none_for_a_default_and_a_tilde_for_home(detector, video, monkeypatch):
+    monkeypatch.setenv("HOME", str(video.parent))
+    unset = {"detect_every": None, "class_thresholds": None}
+    assert trust_jax.detect(f"~/{video.name}", detector, OUT, **unset) == {OUT: 12}
+
+
 def test_a_run_knows_the_size_and_the_file_of_each_frame(cli, detect):
     Path("frames").mkdir()
     for name, width in {"a 2.png": 160, "a 10.png": 150}.items():

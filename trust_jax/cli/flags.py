@@ -26,5 +26,4 @@ def define(kind: type[Options], values: flags.FlagValues = flags.FLAGS) -> None:
 
 def parsed(kind: type[Chosen], values: flags.FlagValues = flags.FLAGS) -> Chosen:
     """Returns the options that the flags of `define` ask for."""
-    given = {field.name: values[field.name].value for field in dataclasses.fields(kind)}
-    return kind(**{name: value for name, value in given.items() if value is not None})
+    return kind(**{field.name: values[field.name].value for field in dataclasses.fields(kind)})

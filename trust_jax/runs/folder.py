@@ -96,7 +96,9 @@ class RunFolder(Generic[Run]):
             names = list(map(os.fsdecode, listing.read_bytes().split(b"\0")[:-1]))
         else:
             names = list(migrate.unlisted_files(self.path, self.kind.command, vars(earlier)))
-        return {name for name in names if storage.path_inside(self.path, name).is_file()}
+        # A run makes no links, and writing through one would destroy what it leads to.
+        paths = {name: storage.path_inside(self.path.resolve(), name) for name in names}
+        return {name for name, path in paths.items() if path.is_file() and path.resolve() == path}
 
     @contextlib.contextmanager
     def writing(self, run: Run, keep: bool) -> Iterator[None]:

@@ -93,7 +93,8 @@ def _open_path(path: Path, fps: float | None) -> Video:
     if path.is_dir():
         files = list_files(path, IMAGE_SUFFIXES)
         if not files:
-            raise InputError(f"{path} holds no frames ({' '.join(sorted(IMAGE_SUFFIXES))}).")
+            kinds = " ".join(sorted(IMAGE_SUFFIXES))
+            raise InputError(f"{path} holds no frames ({kinds}). Give any videos in it by name.")
         note_unread_images(path)
     elif not path.exists():
         raise InputError(f"{path} does not exist.")

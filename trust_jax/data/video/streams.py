@@ -76,7 +76,8 @@ Input = Path | Stream
 
 def parse_input(source: str | os.PathLike, every_frame: bool = False, live: bool = False) -> Input:
     """Tells a stream from a file or a folder, which need not exist."""
-    text, path = os.fspath(source), Path(source)
+    text = os.path.expanduser(source)  # noqa: PTH111 (a Path would lose the // of a URL)
+    path = Path(text)
     is_device = text.startswith(tuple(f"{kind}:" for kind in _DEVICE_FORMATS))
     is_address = text == "-" or is_device or _URL.match(text)
     if _exists(text):
