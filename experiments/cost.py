@@ -129,6 +129,7 @@ def _growth_in_frames(recording: Recording) -> list[tuple[int, float]]:
         longer = dataclasses.replace(
             recording,
             rows={name: np.concatenate([whole[name]] * copies) for name in ROW_FIELDS},
+            span=range(copies * len(recording)),
             times=np.arange(copies * len(recording)) / recording.fps,
             observed=np.tile(recording.observed, copies),
             image_sizes=np.tile(recording.image_sizes, (copies, 1)),
