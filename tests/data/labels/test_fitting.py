@@ -98,6 +98,17 @@ def test_labels_of_another_length_or_rate():
     assert len(fit_labels(labels, VideoInfo(18, ends_at_last_box=True)).frames) == 20
 
 
+def test_a_cut_that_is_as_long_as_labels_of_another_rate_is_no_evidence():
+    with pytest.raises(InputError, match="at 5 a second"):
+        fit_labels(dataclasses.replace(scene_labels(10), fps=5), CUT)
+
+
+def test_a_file_of_detections_may_end_with_the_last_labelled_object():
+    labels = dataclasses.replace(scene_labels(10), covers_video=True)
+    labels = dataclasses.replace(fit_labels(labels, VideoInfo(30)), covers_video=False)
+    assert len(fit_labels(labels, VideoInfo(10, ends_at_last_box=True)).frames) == 30
+
+
 def test_labels_of_another_size():
     labels = scene_labels(10)
     assert fit_labels(labels.with_size((800, 480)), VIDEO).tags["scale"].tolist() == [[2, 2]] * 10

@@ -18,7 +18,7 @@ _SPARE_FRAMES = 2
 """Decoders disagree on a video's length by a frame or two."""
 _SPARE_PIXELS = 2
 """Encoders crop or pad a frame to an even size."""
-_BY_NUMBER = "To pair them by number all the same, pass --first_frame with the video's first."
+_BY_NUMBER = "To pair them by number all the same, pass --first_frame=0."
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _paired_frames(labels: Labels, video: VideoInfo) -> Labels:
         if (named := labels.matching_files(video.names)) is labels:
             raise InputError(
                 f"No labelled image, such as {labels.names[0]!r}, is among those that ran, such as "
-                f"{video.names[0]!r}. {_BY_NUMBER}"
+                f"{video.names[0]!r}. To pair them by number, pass --first_frame with the first's."
             )
         if (missing := len(labels.frames) - len(named.frames)) and not video.is_cut:
             logger.warning("%d labelled images are not among those that ran.", missing)
@@ -89,20 +89,24 @@ def _paired_frames(labels: Labels, video: VideoInfo) -> Labels:
         labels = labels.renumbered(labels.frames - 1)
 
     span = int(labels.frames.max(initial=-1)) + 1
-    if abs(span - video.num_frames) <= _SPARE_FRAMES:
+    if abs(span - video.num_frames) <= _SPARE_FRAMES and not video.is_cut:  # Else it is luck.
         return labels
     if labels.fps and video.fps and not video.names:
         ratio = video.fps / labels.fps
-        if abs(span * ratio - video.num_frames) <= _SPARE_FRAMES * max(ratio, 1):
+        is_same_rate = math.isclose(ratio, 1, rel_tol=0.01)
+        lasts_as_long = abs(span * ratio - video.num_frames) <= _SPARE_FRAMES * max(ratio, 1)
+        if lasts_as_long and not (is_same_rate and video.is_cut):
             return _at_rate(labels, ratio)
-        if not math.isclose(ratio, 1, rel_tol=0.01):
+        if not is_same_rate:
             raise InputError(
                 f"The labels count {span} frames at {labels.fps:g} a second, but "
-                f"{video.num_frames} ran at {video.fps:g}. {_BY_NUMBER}"
+                f"{video.num_frames} ran at {video.fps:g}. To pair them by time, run as much of "
+                f"the video as they cover. {_BY_NUMBER}"
             )
     if span > video.num_frames and not video.is_cut:
         mismatch = f"The labels cover {span} frames, but the input has {video.num_frames}"
-        if video.is_whole or (video.ends_at_last_box and video.num_frames < 0.9 * span):
+        misses_objects = video.num_frames < 0.9 * (labels.frame.max(initial=-1) + 1)
+        if video.is_whole or (video.ends_at_last_box and misses_objects):
             raise InputError(f"{mismatch}. Are they of another video or rate? {_BY_NUMBER}")
         outcome = "count as empty" if video.ends_at_last_box else "are left out"
         logger.warning("%s. The later ones %s.", mismatch, outcome)
