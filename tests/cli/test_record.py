@@ -132,6 +132,15 @@ def test_a_recording_of_another_video_or_model_is_not_taken_for_finished(record,
     assert is_old or "other weights" in record("cam.mp4", "--out=out", status=1)
 
 
+def test_an_edit_to_any_one_image_of_many_is_noticed(record):
+    Path("frames").mkdir()
+    for index in range(70):
+        PIL.Image.new("RGB", (8, 4)).save(f"frames/{index}.bmp")
+    record("frames", "--out=out")
+    PIL.Image.new("RGB", (8, 4), "red").save("frames/33.bmp")
+    assert "another video" in record("frames", "--out=out", status=1)
+
+
 def test_videos_among_many_photographs_are_recorded_too(record):
     write_video(Path("phone/a.mp4"), squares(2))
     write_video(Path("phone/more/b.mp4"), squares(4))

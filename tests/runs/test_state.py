@@ -3,6 +3,7 @@ from collections import namedtuple
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -70,3 +71,13 @@ def test_renaming_or_regrouping_classes_changes_no_file(tmp_path):
     }
     loaded = load_state(tmp_path / "s.npz", {"settings": After(), "count": 0})
     assert loaded == {"settings": After(gain=0.25), "count": 3}
+
+
+def test_random_keys_and_bfloat16_come_back(tmp_path):
+    def state(seed):
+        return {"key": jax.random.key(seed), "mean": jnp.full(2, seed / 3, jnp.bfloat16)}
+
+    save_state(tmp_path / "s.npz", state(7))
+    loaded = load_state(tmp_path / "s.npz", like=state(0))
+    assert loaded["key"] == state(7)["key"] and loaded["mean"].dtype == jnp.bfloat16
+    assert (loaded["mean"] == state(7)["mean"]).all()

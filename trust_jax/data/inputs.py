@@ -82,16 +82,15 @@ def frame_names(given: Input | None) -> tuple[str, ...] | None:
 
 
 class Fingerprint:
-    """Hashes sizes and samples of an input's content, so that it is quick and survives a move.
+    """Hashes an input's content, so that it is known again after a move.
 
-    Of a sequence of images it covers only those that a run has seen, as "COUNT:HASH". The later
-    ones may be repaired, removed or added.
+    A video is only sampled, to be quick. Of a sequence of images it covers those that a run has
+    seen, as "COUNT:HASH", so that the later ones may be repaired, removed or added.
     """
 
     def __init__(self, files: Sequence[Path], is_sequence: bool = False) -> None:
         self.files, self._is_sequence = files, is_sequence
-        self._sizes = [file.stat().st_size if file.exists() else 0 for file in files]
-        self._hash = functools.lru_cache(maxsize=1)(self._hash_of_first)
+        self._hashes = [""]  # Of the first 0, 1, 2, ... images.
 
     @classmethod
     def of(cls, given: Input | None) -> "Fingerprint":
@@ -108,13 +107,16 @@ class Fingerprint:
     def up_to(self, frames: int) -> str | None:
         """Returns the fingerprint of what the first `frames` frames are read from."""
         if not self._is_sequence:
-            return self._hash(len(self.files)) if self.files else None
+            return self._sampled if self.files else None
         count = min(frames, len(self.files))
-        return f"{count}:{self._hash(count)}"
+        for file in self.files[len(self._hashes) - 1 : count]:
+            content = file.read_bytes() if file.exists() else b""  # A link may lead nowhere.
+            self._hashes.append(hashlib.sha256(self._hashes[-1].encode() + content).hexdigest())
+        return f"{count}:{self._hashes[count]}"
 
-    def matches(self, stored: str | None) -> bool:
-        """Returns whether this input gave the `stored` fingerprint."""
-        return bool(stored) and str(stored).endswith(self._hash(self._count(stored)))
+    def matches(self, stored: str) -> bool:
+        """Returns whether this input gave the `stored` fingerprint. 0.2.0 sampled folders too."""
+        return stored == (self.up_to(self._count(stored)) if ":" in stored else self._sampled)
 
     def has_grown(self, stored: str | None, limit: int | None) -> bool:
         """Returns whether images, within `limit`, have been added since `stored` was taken."""
@@ -124,13 +126,14 @@ class Fingerprint:
         count, colon, _ = (stored or "").partition(":")
         return int(count) if colon and count.isdecimal() else len(self.files)
 
-    def _hash_of_first(self, count: int) -> str:
-        sizes = self._sizes[:count]
+    @functools.cached_property
+    def _sampled(self) -> str:
+        sizes, count = [file.stat().st_size for file in self.files], len(self.files)
         digest = hashlib.sha256(str(sizes).encode())
-        for file, size in list(zip(self.files, sizes, strict=False))[:: count // _SAMPLES + 1]:
-            # From the end, where an archive keeps its checksums.
-            for end in range(size, 0, -max(size * count // _SAMPLES, _SAMPLE_BYTES)):
-                with file.open("rb") as content:
+        for file, size in list(zip(self.files, sizes, strict=True))[:: count // _SAMPLES + 1]:
+            with file.open("rb") as content:
+                # From the end, where an archive keeps its checksums.
+                for end in range(size, 0, -max(size * count // _SAMPLES, _SAMPLE_BYTES)):
                     content.seek(max(end - _SAMPLE_BYTES, 0))
                     digest.update(content.read(_SAMPLE_BYTES))
         return digest.hexdigest()

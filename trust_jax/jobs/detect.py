@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trust_jax.data.class_names import spelled_as
+from trust_jax.data.images import list_files
 from trust_jax.data.inputs import Fingerprint, files_among, name_inputs
 from trust_jax.data.recording.read import is_recording
 from trust_jax.data.storage import printable
-from trust_jax.data.video.streams import Input, Stream, parse_inputs
+from trust_jax.data.video.streams import VIDEO_SUFFIXES, Input, Stream, parse_inputs
 from trust_jax.detection.health import problems
 from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.settings import settings_of, with_settings
@@ -118,6 +119,9 @@ def _check_options(options: DetectOptions, inputs: Sequence[Input]) -> None:
         raise InputError(f"{flag} needs a file: {inputs[0]} can be read only once.")
     if options.classes:
         spelled_as(options.classes, options.class_thresholds)
+    for folder in (one for one in inputs if isinstance(one, Path) and one.is_dir()):
+        for video in list_files(folder, VIDEO_SUFFIXES)[:1]:
+            logger.warning("Only the images in %s are read. Give %s by name.", folder, video.name)
     is_replay = all(isinstance(one, Path) and is_recording(one) for one in inputs)
     if is_replay and (options.model or options.size or options.tile_size):
         logger.warning("A recording is replayed as it is: --model and its sizes do nothing.")

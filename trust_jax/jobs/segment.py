@@ -102,7 +102,7 @@ def segment(given: str, out: Path, options: SegmentOptions) -> str:
     done = _Progress(adapter.init(files.load()))
     run = SegmentManifest(
         input=printable(images),
-        labels_fingerprint=Fingerprint(source.label_files).up_to(0),
+        labels_fingerprint=Fingerprint(source.label_files, True).up_to(len(source.label_files)),
         model=files.checkpoint.name,
         revision=files.checkpoint.revision,
         size=list(files.spec.shape[::-1]),

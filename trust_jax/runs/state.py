@@ -48,7 +48,7 @@ def state_arrays(state: Any) -> dict[str, np.ndarray]:
     """Returns the arrays of a saved state, by key."""
     parts = {_key(place): part for place, part in _flatten(state)[0]}
     settings = {key: part.plain() for key, part in parts.items() if isinstance(part, Settings)}
-    arrays = {key: np.asarray(jnp.asarray(parts[key])) for key in parts if key not in settings}
+    arrays = {key: np.asarray(_storable(parts[key])) for key in parts if key not in settings}
     return {
         "state_version": np.array(VERSION),
         "settings": np.array(json.dumps(settings)),
@@ -79,9 +79,20 @@ def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -
     return jax.tree.unflatten(structure, [_load(path, stored[k], expected[k]) for k in expected])
 
 
+def _storable(leaf: Any) -> jax.Array:
+    """NumPy's files have no type for a random key, nor for bfloat16 and its kin."""
+    array = jnp.asarray(leaf)
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(array)
+    return array.astype(jnp.float32) if array.dtype.isbuiltin == 2 else array
+
+
 def _load(path: Path, stored: Any, like: Any) -> Any:
     if not isinstance(like, Settings):
-        return jnp.asarray(npz.whole(stored))
+        array, like = jnp.asarray(npz.whole(stored)), jnp.asarray(like)
+        if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+        return array.astype(like.dtype)
     values = upgraded_settings(stored, like.fields())
     static = [name for name, field in like.fields().items() if field.metadata.get("static")]
     for name in values.keys() & like.fields().keys() - set(static):
@@ -98,7 +109,7 @@ def _check_same(
             return str(parts.get(key, "absent"))
         if isinstance(parts[key], dict | Settings):
             return "a group of settings"
-        array = parts[key] if isinstance(parts[key], npz.StoredArray) else jnp.asarray(parts[key])
+        array = parts[key] if isinstance(parts[key], npz.StoredArray) else _storable(parts[key])
         return f"{array.dtype}{list(array.shape)}"
 
     for key in sorted(stored.keys() | expected.keys()):
