@@ -14,7 +14,6 @@ from pathlib import Path
 
 import platformdirs
 from absl.flags import Error, FlagValues, argparse_flags
-from tqdm import tqdm
 
 import trust_jax
 from trust_jax.cli import flags
@@ -113,4 +112,6 @@ def _explain(error: BaseException) -> tuple[str, int]:
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # Late: --help need not wait for it.
+
         tqdm.write(self.format(record), sys.stderr)

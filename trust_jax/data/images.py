@@ -7,7 +7,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, cast
 
-import av
 import numpy as np
 import PIL.Image
 import PIL.ImageFile
@@ -139,6 +138,8 @@ def _read_deep_colour(image: PIL.ImageFile.ImageFile) -> np.ndarray | None:
     tags = getattr(image, "tag_v2", {})  # A TIFF's.
     if not (";16" in layout or "65535" in layout or 16 in tags.get(Base.BitsPerSample, ())):
         return None
+    import av  # Late: `evaluate` and `export` need not wait for it.
+
     frames = []
     if Base.TileWidth not in tags:  # FFmpeg scrambles tiles.
         image.fp.seek(0)
