@@ -16,9 +16,17 @@ _RENAMED = {
     "disagreement_doubt": "disagreement_penalty",
     "miss_doubt": "miss_penalty",
     "idle_doubt": "idle_penalty",
+    "weak_score": "id_score",
 }
-_DELETED = {"appearance_sharpness": 0, "prompt_rate_factor": 1, "min_confidence": 0}
-"""Each with the value at which it did nothing."""
+_DELETED = {
+    "appearance_sharpness": 0,
+    "prompt_rate_factor": 1,
+    "min_confidence": 0,
+    "min_affinity": 0.26,
+    "strength_sharpness": 0.759,
+    "runner_up_weight": 1,
+}
+"""Each with its last default, which is dropped without a warning."""
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +100,9 @@ def upgraded_settings(values: Mapping[str, Any], known: Container[str]) -> dict[
     upgraded = {}
     for name, value in values.items():
         if name in known or name not in _DELETED:
-            upgraded[_RENAMED[name] if _RENAMED.get(name) in known else name] = value
-        elif value != _DELETED[name]:
+            is_renamed = name not in known and _RENAMED.get(name) in known
+            upgraded[_RENAMED[name] if is_renamed else name] = value
+        elif value not in (_DELETED[name], float(np.float32(_DELETED[name]))):
             logger.warning("Ignoring %s=%s: that setting no longer exists.", name, value)
     return upgraded
 

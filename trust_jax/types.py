@@ -44,6 +44,9 @@ class ScoreScale:
 SATURATING = ScoreScale(weak=0.3, confident=0.7, ceiling=1.0, duplicate_weight=1.0)
 """Softmax detectors such as DETR and Faster R-CNN: true boxes crowd near 1, with few duplicates."""
 
+GRADED = ScoreScale(weak=0.2, confident=0.4, ceiling=0.9, duplicate_weight=0.0)
+"""Detectors such as YOLO, whose scores also rate the box: true boxes spread from 0.4 to 0.9."""
+
 MODERATE = ScoreScale(weak=0.15, confident=0.3, ceiling=0.7, duplicate_weight=0.0)
 """Focal-loss detectors such as Grounding DINO: true boxes score 0.3-0.7, among near-duplicates."""
 
@@ -153,12 +156,13 @@ class Trace(NamedTuple):
         boxes: That query's box.
         scores: Its score, or 0.
         class_probs: Its class probabilities.
-        camera_shift: The camera's motion beyond what the tracks predicted, in pixels.
+        camera_zoom: The logarithm of the factor by which the view or the image grew.
+        camera_shift: The camera's motion after that, beyond what the tracks predicted, in pixels.
         cut: Whether the frame seems to start a new shot.
         image_size: Width and height.
         interval: Seconds since the frame before.
         observed: Whether the detector saw the frame.
-        min_score, duplicate_weight, runner_up_weight: The method's settings of those names.
+        settings: Those of the method's that smoothing reads.
     """
 
     keys: Int[Array, "*frames tracks"]
@@ -166,14 +170,13 @@ class Trace(NamedTuple):
     boxes: Float[Array, "*frames tracks 4"]
     scores: Float[Array, "*frames tracks"]
     class_probs: Float[Array, "*frames tracks classes"]
+    camera_zoom: Float[Array, "*frames 2"]
     camera_shift: Float[Array, "*frames 2"]
     cut: Bool[Array, " *frames"]
     image_size: Float[Array, "*frames 2"]
     interval: Float[Array, " *frames"]
     observed: Bool[Array, " *frames"]
-    min_score: Float[Array, " *frames"]
-    duplicate_weight: Float[Array, " *frames"]
-    runner_up_weight: Float[Array, " *frames"]
+    settings: dict[str, Float[Array, " *frames"]]
 
 
 @jax.tree_util.register_dataclass

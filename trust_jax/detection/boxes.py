@@ -1,4 +1,9 @@
-"""Box geometry. Boxes are x0, y0, x1, y1."""
+"""Box geometry. Boxes are x0, y0, x1, y1.
+
+Functions of `Any` take JAX or NumPy arrays, and leave the latter on the host.
+"""
+
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -26,11 +31,14 @@ def area(boxes: Boxes) -> Float[Array, " *boxes"]:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
-def iou(a: Boxes, b: Boxes) -> Float[Array, " *boxes"]:
-    """Intersection over union of broadcast pairs of boxes; 0 when both are empty.
+def iou(a: Any, b: Any) -> Any:
+    """Intersection over union of broadcast pairs of boxes; 0 when both are empty."""
+    shared = intersection(a, b)
+    return shared / (area(a) + area(b) - shared + TINY)
 
-    NumPy inputs stay on the host.
-    """
+
+def intersection(a: Any, b: Any) -> Any:
+    """The area that broadcast pairs of boxes share."""
     where = a.__array_namespace__().where  # On a CPU it beats minimum, which must look for NaN.
 
     def overlap(axis: int) -> Float[Array, " *boxes"]:
@@ -43,8 +51,18 @@ def iou(a: Boxes, b: Boxes) -> Float[Array, " *boxes"]:
         length = where(high_a < high_b, high_a, high_b) - where(low_a > low_b, low_a, low_b)
         return where(length > 0, length, 0)
 
-    shared = overlap(0) * overlap(1)
-    return shared / (area(a) + area(b) - shared + TINY)
+    return overlap(0) * overlap(1)
+
+
+def hull(boxes: Any) -> Any:
+    """The least box that holds all of [n, 4] `boxes`."""
+    return boxes.__array_namespace__().concat([boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)])
+
+
+def clip_to(boxes: Any, bounds: Any) -> Any:
+    """Keeps `boxes` within other boxes."""
+    tile = boxes.__array_namespace__().tile
+    return boxes.clip(tile(bounds[..., :2], 2), tile(bounds[..., 2:], 2))
 
 
 def clip(boxes: Boxes, image_size: Float[Array, "*#boxes 2"]) -> Boxes:
@@ -57,9 +75,11 @@ def to_coordinates(boxes: Float[Array, "*frames n 4"]) -> Float[Array, "*frames 
     return jnp.concatenate([centres(boxes), log_sizes], axis=-1).mT
 
 
-def from_coordinates(coordinates: Float[Array, "*frames 4 n"]) -> Float[Array, "*frames n 4"]:
-    log_sizes = jnp.clip(coordinates.mT[..., 2:], -7, 14)  # A long prediction may run anywhere.
-    return from_centres(coordinates.mT[..., :2], jnp.exp(log_sizes))
+def from_coordinates(coordinates: Any) -> Any:
+    """Undoes `to_coordinates`."""
+    xp, centre = coordinates.__array_namespace__(), coordinates.mT[..., :2]
+    half = xp.exp(coordinates.mT[..., 2:].clip(-7, 14)) / 2  # A long prediction may run anywhere.
+    return xp.concat([centre - half, centre + half], axis=-1)
 
 
 def share_inside(boxes: Boxes, image_size: Float[Array, "*#boxes 2"]) -> Float[Array, " *boxes"]:

@@ -46,8 +46,7 @@ _PLUS_RESCORING = "plus.rescoring:PLUS_RESCORING"
 METHODS = {
     "trust_plus": Method(
         "Tracks every box, then rescores, relabels and steadies it from its track's history.",
-        (_NMS, "nms:MERGE_DUPLICATES", "plus.tracker:PLUS_TRACKER", _PLUS_RESCORING),
-        {"nms_iou": 0.583, "track_seconds": 1.2},
+        ("nms:LENIENT_NMS", "nms:MERGE_DUPLICATES", "plus.tracker:PLUS_TRACKER", _PLUS_RESCORING),
     ),
     # The paper's Table 1.
     "vanilla": Method("The detector's own boxes, without adaptation.", (_NMS,)),

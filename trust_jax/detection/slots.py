@@ -13,6 +13,15 @@ from trust_jax.settings import number, size
 from trust_jax.types import Detections, Trace
 
 _EMPTY_ROW = Detections(0, 0, 0, 0, UNMATCHED, UNMATCHED, False)  # type: ignore[arg-type]
+_TRACED = (
+    *("min_score", "duplicate_weight", "confident_score", "score_ceiling", "id_score"),
+    *("history_seconds", "class_seconds", "disagreement_penalty", "idle_penalty"),
+)
+
+
+def traced_settings(settings: Any) -> dict[str, Any]:
+    """Returns those of a method's settings that offline smoothing reads."""
+    return {name: getattr(settings, name) for name in _TRACED if hasattr(settings, name)}
 
 
 class SlotSettings(CommonSettings):
@@ -75,14 +84,13 @@ class Slots(NamedTuple):
             boxes=take(found.boxes, queries),
             scores=take(found.scores, queries),
             class_probs=take(found.class_probs, queries),
+            camera_zoom=jnp.zeros(2),
             camera_shift=jnp.zeros(2),
             cut=jnp.array(False),
             image_size=context.frame.image_size,
             interval=clock.interval,
             observed=clock.observed,
-            min_score=settings.min_score,
-            duplicate_weight=settings.duplicate_weight,
-            runner_up_weight=getattr(settings, "runner_up_weight", jnp.ones(())),
+            settings=traced_settings(settings),
         )
         overflow = newcomers.sum() > born.sum()
         tracks = Tracks(trace, candidates, born, slots.hits, slots.idle, trace.boxes, overflow)

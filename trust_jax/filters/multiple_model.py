@@ -7,7 +7,7 @@ therefore stays positive. Variances are in units of the measurement's.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,14 +34,19 @@ _PRIOR_BOXES = 4  # The stream's mean error is each track's prior, and counts as
 
 def measurement_noise(score: Float[Array, "*n"], usual: Float[Array, "*n"]) -> Float[Array, "*n"]:
     """A box's variance: it grows as the box's score falls below its track's `usual`."""
-    return ((usual + 0.05) / (score + 0.05)) ** 1.3
+    return ((usual + 0.05) / (score + 0.05)) ** 2.7
+
+
+def units(coordinates: Any) -> Any:
+    """The size of a box along each of its coordinates: width, height, 1 and 1."""
+    xp = coordinates.__array_namespace__()
+    size = xp.exp(coordinates[..., 2:, :].clip(-7, 14))
+    return xp.concat([size, xp.ones_like(size)], axis=-2)
 
 
 def prediction_errors(predicted: PerModel, measured: Coordinates) -> PerModel:
     """Squared errors, relative to the box's size."""
-    size = jnp.exp(measured[..., 2:, :])
-    unit = jnp.concatenate([size, jnp.ones_like(size)], axis=-2)
-    relative = (predicted - measured[..., None, :, :]) / unit[..., None, :, :]
+    relative = (predicted - measured[..., None, :, :]) / units(measured)[..., None, :, :]
     return jnp.minimum(relative**2, _MAX_ERROR)
 
 
@@ -57,12 +62,14 @@ class MultipleModel(NamedTuple):
 
     models: kalman.Motion
     errors: PerModel
+    weight: Float[Array, " tracks"]  # Of the boxes in `errors`.
     stream_error: RunningMean
 
     @classmethod
     def start(cls, tracks: int) -> "MultipleModel":
         zeros = jnp.zeros((*VELOCITY_NOISE.shape[:2], tracks))
-        return cls(kalman.start(zeros, 1, 1), zeros, RunningMean(zeros[..., :1], jnp.zeros(())))
+        stream_error = RunningMean(zeros[..., :1], jnp.zeros(()))
+        return cls(kalman.start(zeros, 1, 1), zeros, jnp.zeros(tracks), stream_error)
 
     @property
     def position(self) -> Coordinates:
@@ -72,13 +79,25 @@ class MultipleModel(NamedTuple):
     def velocity(self) -> Coordinates:
         return blend(self.models.velocity, self.errors, self.stream_error.mean)
 
+    @property
+    def error(self) -> Coordinates:
+        """The mean squared error of the recent predictions, relative to the box's size."""
+        prior = self.stream_error.mean
+        total = blend(self.errors + _PRIOR_BOXES * prior, self.errors, prior)
+        return total / (self.weight + _PRIOR_BOXES)
+
+    def slowed(self, kept: Coordinates) -> "MultipleModel":
+        return self._replace(models=self.models._replace(velocity=kept * self.models.velocity))
+
     def predict(self, seconds: Float[Array, "#tracks"]) -> "MultipleModel":
         return self._replace(models=kalman.predict(self.models, seconds, 0, VELOCITY_NOISE))
 
-    def shift(self, offset: Float[Array, " 2"]) -> "MultipleModel":
-        """Moves every centre, as the camera did."""
-        moved = self.models.position + jnp.pad(offset, (0, 2))[:, None]
-        return self._replace(models=self.models._replace(position=moved))
+    def warp(self, zoom: Float[Array, " 2"], shift: Float[Array, " 2"]) -> "MultipleModel":
+        """Moves every box to `zoom` x box + `shift`, as the camera did."""
+        factor = jnp.concatenate([zoom, jnp.ones(2)])[:, None]
+        moved = factor * self.models.position + jnp.concatenate([shift, jnp.log(zoom)])[:, None]
+        velocity = factor * self.models.velocity
+        return self._replace(models=self.models._replace(position=moved, velocity=velocity))
 
     def update(
         self,
@@ -108,6 +127,7 @@ class MultipleModel(NamedTuple):
         return MultipleModel(
             motion,
             jnp.where(born, 0, kept * self.errors + errors),
+            jnp.where(born, 0, kept * self.weight + weight),
             self.stream_error.add(pooled, pooled_weight, kept),
         )
 

@@ -9,10 +9,11 @@ import numpy as np
 from jaxtyping import Float
 
 from trust_jax.data import npz
-from trust_jax.detection.offline.linking import Links
-from trust_jax.detection.offline.window import Window
+from trust_jax.detection.offline.window import Links, Window
+from trust_jax.detection.slots import traced_settings
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import stack
+from trust_jax.runs import migrate
 from trust_jax.runs.state import state_arrays, state_from
 from trust_jax.types import Detections, Trace
 
@@ -45,12 +46,13 @@ class Checkpoint(NamedTuple):
         if self.times:
             past, waiting, links = self.window
             frames = jax.tree.leaves_with_path(stack([*past, *waiting]))
-            pairs = (np.array(list(table.items()), np.int64).reshape(-1, 2) for table in links)
             backlog = {
                 "times": np.array(self.times),
                 "detector_scores": np.array(self.detector_scores),
                 **{jax.tree_util.keystr(key): leaf for key, leaf in frames},
-                **dict(zip(Links._fields, pairs, strict=True)),
+                "roots": np.array(list(links.roots.items()), np.int64).reshape(-1, 2),
+                "ids": np.array(list(links.ids.items()), np.int64).reshape(-1, 2),
+                "next_id": np.array(links.next_id),
             }
             arrays |= {_BACKLOG + name: array for name, array in backlog.items()}
         npz.write_npz(path, arrays)
@@ -65,12 +67,17 @@ class Checkpoint(NamedTuple):
         if not backlog:
             return cls(int(count), state)
         try:
+            if "next_id" not in backlog:
+                backlog = migrate.backlog(backlog, traced_settings(state.settings), state.layers)
+            own = [name for name in backlog if name.startswith(".trace.settings[")]
+            backlog[".trace.settings"] = {name.split("'")[1]: backlog[name] for name in own}
             trace = Trace._make(backlog[f".trace.{name}"] for name in Trace._fields)
             rows: dict[str, Any] = {"class_probs": None, "trace": trace}
             rows |= {
                 x.name: backlog[f".{x.name}"] for x in fields(Detections) if x.name not in rows
             }
-            links = Links._make(dict(backlog[name].tolist()) for name in Links._fields)
+            roots, ids = (dict(backlog[name].tolist()) for name in ("roots", "ids"))
+            links = Links(roots, ids, int(backlog["next_id"]))
             times, scores = tuple(backlog["times"].tolist()), tuple(backlog["detector_scores"])
         except KeyError as error:
             raise InputError(f"{path} is damaged: it lacks {error}. Use --overwrite.") from None

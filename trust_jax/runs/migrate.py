@@ -15,6 +15,7 @@ import numpy as np
 from trust_jax.data import npz
 
 _RENAMED = {
+    "['evidence'].votes": "['plus_tracker'].votes",
     "['following'].bank.motion": "['following'].bank.models",
     "['following'].bank": "['following'].motion",
     "['following']": "['plus_tracker']",
@@ -114,6 +115,9 @@ def state(stored: Mapping[str, Any], version: int, expected: Mapping[str, Any]) 
         values = {name.rpartition(".")[2]: parts.pop(name).read().tolist() for name in names}
         if "nms_iou" in values:
             values |= _detection_static(static)
+            if "miss_doubt" in values:  # The settings that trust_plus has gained since.
+                shape = np.shape(values["nms_iou"])
+                values |= {"match_bias": np.zeros(shape), "contrast_penalty": np.full(shape, 2.0)}
             parts = _with_detection_layout(parts, place.removesuffix(".settings"), expected)
         elif "teacher_decay" in values:
             choices = itertools.dropwhile(lambda value: value not in ("off", "on"), static)
@@ -153,7 +157,8 @@ def _with_detection_layout(
                 own = own.replace(old, new)
             name = method + own
         migrated[name] = array
-    migrated.pop(f"{method}.layers['plus_tracker'].appearance", None)
+    if f"{method}.layers['plus_tracker'].votes" in migrated:
+        migrated = _with_new_tracker(migrated, f"{method}.layers", expected)
 
     # Version 1 kept the class embeddings in every method, whether it read them or not.
     name = f"{method}.class_embeddings"
@@ -167,6 +172,40 @@ def _with_detection_layout(
     migrated[f"{clock}.time_remainder"] = np.zeros_like(time)
     migrated[f"{clock}.pace"] = np.minimum(migrated[f"{clock}.interval"].read(), np.float32(0.5))
     return migrated
+
+
+def _with_new_tracker(
+    parts: Mapping[str, Any], layers: str, expected: Mapping[str, Any]
+) -> dict[str, Any]:
+    """trust_plus keeps its tracks, their filters and their ids. What it lacked starts afresh."""
+    tracker, rescoring = f"{layers}['plus_tracker']", f"{layers}['plus_rescoring']"
+    added = {
+        f"{tracker}.logit": parts[f"{rescoring}.latest_logit"],
+        f"{tracker}.motion.weight": parts[f"{tracker}.strength.total"],
+    }
+    fresh = {
+        f"{tracker}.continuity": 1,
+        f"{tracker}.image_size": 0,
+        f"{rescoring}.extent": [0, 0, 1, 1],
+    }
+    for name in fresh.keys() & expected.keys():
+        added[name] = np.full(expected[name].shape, fresh[name], np.float32)
+    return {name: x for name, x in parts.items() if name != f"{tracker}.appearance"} | added
+
+
+def backlog(
+    stored: Mapping[str, Any], settings: Mapping[str, Any], layers: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Updates the frames that an offline run of 0.2.0 had yet to smooth, given its state."""
+    plus = layers.get("plus_rescoring")
+    next_id = plus.next_id if plus else layers["tracker"].slots.next_key
+    shifts = stored[".trace.camera_shift"]
+    return {
+        **stored,
+        **{f".trace.settings[{k!r}]": np.full(len(shifts), v, "f4") for k, v in settings.items()},
+        ".trace.camera_zoom": np.zeros_like(shifts),
+        "next_id": np.array(next_id if len(shifts) > len(stored["times"]) else 0),
+    }
 
 
 def _with_split_moments(

@@ -21,6 +21,7 @@ from trust_jax.data.recording import schema
 from trust_jax.data.storage import check_version
 from trust_jax.errors import InputError
 from trust_jax.types import (
+    GRADED,
     MODERATE,
     SATURATING,
     DetectorSpec,

@@ -10,21 +10,26 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from trust_jax.detection import boxes
-from trust_jax.detection.plus import rescoring as causal
-from trust_jax.filters.arrays import TINY, to_simplex
+from trust_jax.detection.plus import scores as scale
+from trust_jax.filters.arrays import to_simplex
 from trust_jax.filters.multiple_model import PerTrack, measurement_noise, smooth_motion
 from trust_jax.filters.running import two_sided_mean, two_sided_sum
 from trust_jax.types import Trace
 
-_LOGIT_SECONDS, _AGREEMENT_SECONDS, _CLASS_SECONDS = 0.5, 0.35, 2.0
-_RISE_WEIGHT = 0.15
-_REACH_SECONDS = 0.6  # How far a track extends beyond its first and last boxes,
-_MAX_REACH_SECONDS = 1.2  # and how far when frames that the detector skipped count too.
-_DISAGREEMENT_PENALTY = 3.0
-_SPARSITY_PENALTY = 0.2  # Times the share of nearby frames in which the track was missed.
-_GAP_PENALTY = 2.0  # Per second from the nearest box.
-_EXTENSION_PENALTY = 0.7  # Before the first box and after the last.
-_OUTSIDE_PENALTY = 2.5  # Times the share of a filled-in box that is outside the image.
+MAX_REACH_SECONDS = 1.2
+"""How far a track extends beyond its first and last boxes, into frames that were skipped."""
+
+_REACH_SECONDS = 0.6  # How far it extends into frames in which it was missed.
+_AGREEMENT_SECONDS, _LONG_SECONDS = 0.49, 4.0
+_LONG_WEIGHT, _RISE_WEIGHT = 0.41, 0.14
+_FULL_AGREEMENT = 0.84
+_SPARSITY_PENALTY = 0.12  # Times the share of nearby frames in which the track was missed.
+_EXTENSION_PENALTY = 1.0  # Before the first box and after the last.
+_OUTSIDE_PENALTY = 1.8  # Times the share of a filled-in box that is outside the image.
+_MAX_FILLED_LOGIT = 3.4
+# With hindsight, these factors apply to the settings of the causal pass.
+_HISTORY_FACTOR, _DISAGREEMENT_FACTOR, _IDLE_FACTOR = 0.74, 1.8, 0.31
+_SHOT_SECONDS = 50.0  # A cut counts as this long a wait, so that no mean reaches across it.
 
 
 class Paths(NamedTuple):
@@ -35,40 +40,52 @@ class Paths(NamedTuple):
     class_probs: Float[Array, "frames tracks classes"]
 
 
+def camera(frames: Trace) -> tuple[Float[Array, "frames 4"], Float[Array, "frames 4"]]:
+    """Returns the factor and the offset that take a box from the first frame's view to each's."""
+    xp = frames.camera_zoom.__array_namespace__()
+    zoom = xp.exp(xp.cumsum(frames.camera_zoom, axis=0).clip(-10, 10))
+    return xp.tile(zoom, 2), xp.tile(zoom * xp.cumsum(frames.camera_shift / zoom, axis=0), 2)
+
+
 @jax.jit
-def rescore(tracks: Paths, frames: Trace) -> Paths:
+def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spread: Array) -> Paths:
     """Smooths the detector's boxes for some of a window's tracks, and fills their gaps."""
-    seen, times = tracks.scores > 0, jnp.cumsum(frames.interval)
+    seen, shot = tracks.scores > 0, jnp.cumsum(frames.cut)
+    times = jnp.cumsum(frames.interval) + _SHOT_SECONDS * shot
     placed, left_out = _smooth_boxes(tracks, frames, times)
     inside = boxes.share_inside(placed, frames.image_size[:, None])
-    visible = boxes.clip(placed, frames.image_size[:, None])
-    placed = jnp.where((inside > 0)[..., None], visible, tracks.boxes)
 
-    # The mean is weighted by score, because a low score mostly says that the object was hidden.
-    logits = causal.to_logit(tracks.scores)
-    weights = tracks.scores / (tracks.scores.max(axis=0) + TINY)
-    logit = two_sided_mean(logits, weights, times, _LOGIT_SECONDS).mean
+    # The means are weighted by score, because a low score mostly says that the object was hidden.
+    logits = scale.to_logit(tracks.scores)
+    weights = jnp.sqrt(tracks.scores)
+    short, long = (
+        two_sided_mean(logits, weights, times, seconds).mean
+        for seconds in (_HISTORY_FACTOR * settings["history_seconds"], _LONG_SECONDS)
+    )
+    logit = short + _LONG_WEIGHT * (long - short)
     logit += _RISE_WEIGHT * seen * jnp.maximum(logits - logit, 0)
 
     support = two_sided_mean(seen, frames.observed[:, None], times, _AGREEMENT_SECONDS).mean
     overlap, has_others = boxes.iou(left_out, tracks.boxes), seen & (seen.sum(axis=0) > 1)
-    agreement = two_sided_mean(overlap, has_others, times, _AGREEMENT_SECONDS)
-    penalty = _DISAGREEMENT_PENALTY * causal.disagreement(agreement, prior=support)
+    agreement = two_sided_mean(overlap, has_others, times, _AGREEMENT_SECONDS).add(support, 0.5, 1)
+    penalty = jnp.maximum(_FULL_AGREEMENT - agreement.mean, 0)
+    penalty *= _DISAGREEMENT_FACTOR * settings["disagreement_penalty"]
     penalty += _SPARSITY_PENALTY * (1 - support)
+
     before, after = _missed_for(seen, frames.observed, times)
     gap, one_sided = jnp.minimum(before, after), jnp.isinf(before + after)
-    unseen = _GAP_PENALTY * gap + _EXTENSION_PENALTY * (one_sided & (gap > 0))
+    extended = one_sided & (gap > 0)
+    unseen = _IDLE_FACTOR * settings["idle_penalty"] * gap + _EXTENSION_PENALTY * extended
     penalty += jnp.where(seen, 0, unseen + _OUTSIDE_PENALTY * (1 - inside))
-    scores = causal.track_score(logit, penalty, causal.logit_moments(frames.scores.ravel()))
-    scores *= jnp.where(one_sided, causal.fading(gap, _REACH_SECONDS), 1)
+    logit = jnp.where(gap > 0, jnp.minimum(logit, _MAX_FILLED_LOGIT), logit)
+    scores = jax.nn.sigmoid(logit - spread * penalty)
+    # Past a track's ends the detector saw nothing, so those boxes stay under the threshold.
+    scores *= jnp.where(extended, settings["confident_score"] * scale.fading(gap, _REACH_SECONDS), 1)
 
-    shot = jnp.cumsum(frames.cut)[:, None]
-    first, last = jnp.where(seen, shot, jnp.inf).min(axis=0), (seen * shot).max(axis=0)
     elapsed = jnp.minimum(*_missed_for(seen, jnp.ones_like(frames.observed), times))
-    in_reach = ~one_sided | (elapsed <= _MAX_REACH_SECONDS)
-    filled = (first <= shot) & (shot <= last) & (inside > 0) & in_reach
-    votes = causal.class_votes(tracks.scores, tracks.class_probs)
-    probs = to_simplex(two_sided_sum(votes, times, _CLASS_SECONDS))
+    filled = (inside > 0) & (elapsed <= jnp.where(one_sided, MAX_REACH_SECONDS, _LONG_SECONDS))
+    votes = scale.class_votes(tracks.scores, tracks.class_probs)
+    probs = to_simplex(two_sided_sum(votes, times, settings["class_seconds"]))
     return Paths(placed, jnp.where(seen | filled, scores, 0), probs)
 
 
@@ -76,12 +93,13 @@ def _smooth_boxes(
     tracks: Paths, frames: Trace, times: Float[Array, " frames"]
 ) -> tuple[boxes.Boxes, boxes.Boxes]:
     """Returns the smoothed and the leave-one-out boxes, compensating for camera motion."""
-    camera = jnp.tile(jnp.cumsum(frames.camera_shift, axis=0), 2)[:, None]
+    zoom, offset = (x[:, None] for x in camera(frames))
     usual = two_sided_mean(tracks.scores, tracks.scores > 0, times, 0.5).mean
     noise = measurement_noise(tracks.scores, usual)
-    measured = boxes.to_coordinates(tracks.boxes - camera)
-    path, left_out = smooth_motion(measured, noise, tracks.scores, frames.interval)
-    return boxes.from_coordinates(path) + camera, boxes.from_coordinates(left_out) + camera
+    measured = boxes.to_coordinates((tracks.boxes - offset) / zoom)
+    paths = smooth_motion(measured, noise, tracks.scores, frames.interval)
+    path, left_out = (boxes.from_coordinates(each) * zoom + offset for each in paths)
+    return path, left_out
 
 
 def _missed_for(

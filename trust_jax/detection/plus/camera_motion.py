@@ -1,5 +1,7 @@
 """Camera motion compensation and cut detection, from the boxes alone."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -7,79 +9,96 @@ from trust_jax.detection import boxes
 from trust_jax.filters.arrays import TINY
 
 VOTERS = 12
-"""How many of the best boxes and tracks vote on the coarse shift."""
+"""How many of the best boxes and tracks vote on the camera's motion."""
 
-_PROPOSERS = 4  # Only the shifts of this many boxes are voted on.
+FIRST_CONTINUITY = 0.65
+"""So that two frames with nothing in common are already taken for photographs."""
+
+_PROPOSERS = 4  # Only the motions that this many boxes suggest are voted on.
 _VOTE_RADIUS = 0.3  # Of a box's size.
-_OUTLIER_DISTANCE = 0.05  # Squared, of a box's size.
-_BOX_NOISE = 0.03  # Of its size. Without it, the mean of one box would have no variance.
-_SIGNIFICANCE = 3  # The James-Stein shrinkage, in variances of the mean.
-_STILLNESS_PRIOR = 2  # The prior of no shift counts as this many boxes.
+_MAX_ZOOM = 4 / 3
+_OUTLIER = 6.4  # In variances.
+_SIGNIFICANCE = 1.4  # The James-Stein shrinkage, in variances of the mean.
+_STILLNESS_PRIOR = 1.1  # The prior of no shift counts as this many boxes.
+_CONTINUITY_RATE = 0.3
 
 
-def coarse_shift(
+def coarse_motion(
     predicted: Float[Array, "voters 4"],
     predicted_valid: Bool[Array, " voters"],
     found: Float[Array, "voters 4"],
     found_valid: Bool[Array, " voters"],
-) -> Float[Array, " 2"]:
-    """Finds a shift too large for matching to bridge; zero unless clearly more boxes agree on it.
+    image_size: Float[Array, " 2"],
+) -> tuple[Float[Array, ""], Float[Array, " 2"]]:
+    """Returns a zoom and a shift too large for matching to bridge, if clearly more boxes agree.
 
-    Every pairing of a box with a track of its size suggests a shift, and votes for those near it.
+    Every pairing of a box with a track proposes a pan, and a zoom about the image's centre.
     """
-    size = boxes.sizes(found)[:, None] + TINY
-    ratios = boxes.sizes(predicted) / size
-    alike = jnp.all((ratios > 0.75) & (ratios < 1 / 0.75), axis=-1)
-    voting = alike & found_valid[:, None] & predicted_valid
-    shifts = boxes.centres(found)[:, None] - boxes.centres(predicted)
+    start, end = (boxes.centres(each) - image_size / 2 for each in (predicted, found))
+    pans = (end[:_PROPOSERS, None] - start).reshape(-1, 2)
+    zooms = jnp.sum(end[:_PROPOSERS, None] * start, -1) / (jnp.sum(start**2, -1) + TINY)
+    zooms = jnp.clip(zooms.ravel(), 1 / _MAX_ZOOM, _MAX_ZOOM)
+    zoom = jnp.concatenate([jnp.ones(1 + len(pans)), zooms])
+    pan = jnp.pad(pans, ((1, len(zooms)), (0, 0)))
 
-    proposals = jnp.concatenate([jnp.zeros((1, 2)), shifts[:_PROPOSERS].reshape(-1, 2)])
-    radius = jnp.broadcast_to(_VOTE_RADIUS * size, shifts.shape)
+    box, track = jnp.indices((len(found), len(predicted))).reshape(2, -1)
+    size = boxes.sizes(found)[box] + TINY
+    alike = jnp.abs(jnp.log(boxes.sizes(predicted)[track] / size)) < jnp.log(_MAX_ZOOM)
+    voting = alike.all(axis=-1) & found_valid[box] & predicted_valid[track]
     distance = sum(
-        ((shifts[..., axis].ravel() - proposals[:, axis, None]) / radius[..., axis].ravel()) ** 2
-        for axis in range(2)
+        ((zoom[:, None] * start[track, i] + pan[:, i, None] - end[box, i]) / size[:, i]) ** 2
+        for i in range(2)
     )
-    support = jnp.sum(voting.ravel() * jnp.maximum(1 - distance, 0), axis=-1)
-    best = jnp.argmax(support)
-    return jnp.where(support[best] > 2 * support[0] + 1.5, proposals[best], 0)
+    support = jnp.sum(voting * jnp.maximum(1 - distance / _VOTE_RADIUS**2, 0), axis=-1)
+    best = jnp.where(support.max() > 2 * support[0] + 1.5, jnp.argmax(support), 0)
+    return zoom[best], pan[best] + (1 - zoom[best]) * image_size / 2
 
 
 def fine_shift(
-    predicted: Float[Array, "tracks 4"],
-    measured: Float[Array, "tracks 4"],
-    weights: Float[Array, " tracks"],
+    predicted: Float[Array, "voters 4"],
+    variance: Float[Array, "voters 2"],
+    settled: Bool[Array, " voters"],
+    found: Float[Array, "candidates 4"],
+    strength: Float[Array, " candidates"],
 ) -> Float[Array, " 2"]:
-    """The part of the matched tracks' errors that they share: a robust mean, shrunk to zero.
+    """The error that the tracks share, each to its nearest box: a robust mean, shrunk to zero."""
+    fit = boxes.iou(predicted[:, None], found) * strength
+    votes = settled * fit.max(axis=1)
+    errors = boxes.centres(found[fit.argmax(axis=1)]) - boxes.centres(predicted)
+    weights = votes[:, None] / (variance * boxes.sizes(predicted) ** 2 + errors**2 / _OUTLIER)
+    weights /= weights.sum(axis=0) + TINY
+    shared = jnp.sum(weights * errors, axis=0)
+    scatter = jnp.sum((weights * (errors - shared)) ** 2, axis=0)
+    shared *= jnp.maximum(1 - _SIGNIFICANCE * scatter / (shared**2 + TINY), 0)
+    return shared * jnp.maximum(votes.sum() - 1, 0) / (votes.sum() + _STILLNESS_PRIOR)
 
-    It is exactly zero unless it stands out from their scatter, so a steady camera adds no noise.
+
+class Cut(NamedTuple):
+    """Whether a frame starts a new shot.
+
+    Attributes:
+        possible: Most objects vanished or are new, as at a cut, a blackout or a fade.
+        certain: Both happened, or the stream is a series of unrelated photographs.
+        continuity: The running share of objects that carry on from one frame to the next.
     """
-    size = boxes.sizes(predicted)
-    errors = boxes.centres(measured) - boxes.centres(predicted)
-    weights /= 1 + jnp.sum((errors / size) ** 2, axis=-1) / _OUTLIER_DISTANCE
-    precise = weights[:, None] / size  # Small boxes are placed to fewer pixels.
-    total = precise.sum(axis=0) + TINY
-    shared = jnp.sum(precise * errors, axis=0) / total
-    scatter = (precise * (errors - shared)) ** 2 + (weights[:, None] * _BOX_NOISE) ** 2
-    variance = jnp.sum(scatter / total**2)
-    shared *= jnp.maximum(1 - _SIGNIFICANCE * variance / (jnp.sum(shared**2) + TINY), 0)
-    return shared * weights.sum() / (weights.sum() + _STILLNESS_PRIOR)
+
+    possible: Bool[Array, ""]
+    certain: Bool[Array, ""]
+    continuity: Float[Array, ""]
 
 
 def detect_cut(
+    continuity: Float[Array, ""],
     expected: Bool[Array, " tracks"],
     continued: Bool[Array, " tracks"],
     confident: Bool[Array, " candidates"],
     known: Bool[Array, " candidates"],
-) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
-    """Returns whether the frame may start a new shot, and whether it certainly does.
-
-    At a cut, under a quarter of the `expected` tracks are `continued`, and under a quarter of the
-    `confident` boxes are `known`. A blackout or a fade shows only one of the two signs.
-    """
-
-    def replaced(objects: Array, matched: Array) -> Array:
-        return jnp.where(4 * jnp.sum(objects & matched) < objects.sum(), objects.sum(), 0)
-
-    lost, new = replaced(expected, continued), replaced(confident, known)
-    both = (lost > 0) & (new > 0)
-    return both | (lost + new >= 3), both & (lost + new >= 4)
+) -> Cut:
+    """Judges by how many `expected` tracks `continued`, and `confident` boxes were `known`."""
+    counts = jnp.stack([expected.sum(), confident.sum()])
+    kept = jnp.stack([jnp.sum(expected & continued), jnp.sum(confident & known)])
+    replaced, comparable = jnp.where(3 * kept <= counts, counts, 0), counts.all()
+    share = jnp.max(kept / jnp.maximum(counts, 1))
+    continuity += comparable * _CONTINUITY_RATE * (share - continuity)
+    certain = (replaced.all() & (replaced.sum() >= 4)) | (comparable & (continuity < 0.5))
+    return Cut(certain | replaced.all() | (replaced.sum() >= 3), certain, continuity)

@@ -1,154 +1,239 @@
 """The default tracker. It follows weak boxes too, so that each has a history when its score rises.
 
 A box's strength is its score divided by `score_ceiling`, so it runs from 0 to 1 for any detector.
-A track's strength is the running mean of its boxes'.
+A track's strength is the running mean of its boxes'. docs/methods.md has the equations.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from trust_jax.detection import boxes
 from trust_jax.detection.info import Candidates, Tracks
 from trust_jax.detection.layer import Context, Layer
 from trust_jax.detection.plus import camera_motion
+from trust_jax.detection.plus.matching import MatchModel, logit_change
+from trust_jax.detection.plus.scores import CeilingSettings, class_votes, to_logit
 from trust_jax.detection.slots import Slots, SlotSettings
+from trust_jax.filters.arrays import einsum, to_simplex
 from trust_jax.filters.assignment import UNMATCHED, assign, invert, take
-from trust_jax.filters.multiple_model import MultipleModel, measurement_noise
+from trust_jax.filters.multiple_model import MultipleModel, measurement_noise, units
 from trust_jax.filters.running import RunningMean
 from trust_jax.settings import number
 from trust_jax.types import Detections, DetectorSpec
 
-_MIN_BIRTH_STRENGTH = 0.05
-_RESERVED_SLOTS = 0.2  # The share of the slots that only confident boxes may take.
-_NEW_TRACK_PULL = 0.375  # How much of the way to a box a new track is assumed to have moved.
-_ESTABLISHED_HITS = 10  # A track's priority in matching grows until it has this many boxes,
-_PRIORITY_SECONDS = 2 / 3  # and decays with this time constant while it is missed.
+MODEL = MatchModel(
+    error_growth=3.0,
+    jitter=0.011,
+    speed_error=0.4,
+    drift=0.032,
+    first_drift=(0.79, 0.18),
+    freedom=11.0,
+    bias=7.0,
+    each_error=(0.9, 0.55, 0.22, 1.4),
+    joint_error=1.1,
+    vagueness=0.059,
+    overlap=3.8,
+    distance=0.97,
+    logit_change=0.82,
+    other_class=1.8,
+)
+_STRENGTH_WEIGHT = 0.76
 _FAINT = 0.02  # Strengths under this count as alike.
+_DAMPING = np.array([[0.29], [1.9], [4.7], [4.7]], np.float32)  # Per second while missed.
+_STRENGTH_SECONDS, _LOGIT_SECONDS = 0.76, 0.2
+_LOGIT_FADING = 0.78  # Per second: a missed track's last score says less and less.
+_PRIORITY_HITS, _PRIORITY_FADING = 14.0, 0.32
+_PATIENCE_HITS, _PATIENCE_POWER = 15.0, 0.76
+_MIN_BIRTH_STRENGTH = 0.12
+_RESERVED_SLOTS = 0.2  # The share of the slots that only confident boxes may take.
+_FIRST_LEAP, _LEAP_STEPS = 5, 2.5  # A fast object's reach: in its sizes, and then in its own steps.
 _LEAVING_SPEED = 0.2  # Box sizes a second.
 _LEAVING_SECONDS = 0.15  # How long a missed track may take to move out through the edge.
-_STRENGTH_SECONDS = 0.5
-_MIN_STRENGTH_WEIGHT = 1e-4  # Keeps a long-missed track's mean strength from underflowing.
 
 
-class PlusTrackerSettings(SlotSettings):
-    score_ceiling: float = number("ceiling", within=(1e-3, 1))
-    min_affinity: float = number(0.26, search=(0.1, 0.4))
-    strength_sharpness: float = number(0.759, within=(0, 100), search=(0, 1.5))
+class PlusTrackerSettings(SlotSettings, CeilingSettings):
+    track_seconds: float = number(5.0, within=(0, 1e3), search=(1, 8))
+    match_bias: float = number(0.0, within=(-100, 100), search=(-3, 3))
+    contrast_penalty: float = number(2.1, within=(0, 100), search=(0, 4))
     camera_weight: float = number(1.0)
+    class_seconds: float = number(2.1, within=(1e-3, 1e3), search=(0.5, 5))
 
 
 class PlusTrackerState(NamedTuple):
     slots: Slots
     motion: MultipleModel
     strength: RunningMean
+    logit: Float[Array, " tracks"]  # Of the last few scores.
+    votes: Float[Array, "tracks classes"]
+    continuity: Float[Array, ""]
+    image_size: Float[Array, " 2"]  # The last observed frame's; 0 before any.
 
 
-class MotionFit(NamedTuple):
-    """How well the motion filter explains each track in this frame."""
+class TrackFit(NamedTuple):
+    """What the tracker makes of each track in this frame."""
 
     overlap: Float[Array, " tracks"]  # The IoU of its prediction with its box.
+    uncertainty: Float[Array, " tracks"]  # Of its predicted centre, in box sizes.
     gone: Bool[Array, " tracks"]  # Whether a miss means that the object has left the view.
+    class_probs: Float[Array, "tracks classes"]
 
 
 class _Boxes(NamedTuple):
     boxes: Float[Array, "n 4"]
     strength: Float[Array, " n"]
+    logit: Float[Array, " n"]
+    class_probs: Float[Array, "n classes"]
     confident: Bool[Array, " n"]
 
 
 def _init(spec: DetectorSpec, settings: PlusTrackerSettings) -> PlusTrackerState:
     zeros = jnp.zeros(settings.max_tracks)
-    motion = MultipleModel.start(settings.max_tracks)
-    return PlusTrackerState(Slots.start(settings), motion, RunningMean(zeros, zeros))
+    return PlusTrackerState(
+        slots=Slots.start(settings),
+        motion=MultipleModel.start(settings.max_tracks),
+        strength=RunningMean(zeros, zeros),
+        logit=zeros,
+        votes=jnp.zeros((settings.max_tracks, spec.num_classes)),
+        continuity=jnp.array(camera_motion.FIRST_CONTINUITY),
+        image_size=jnp.zeros(2),
+    )
 
 
 def _step(
     state: PlusTrackerState, found: Detections, context: Context[PlusTrackerSettings]
-) -> tuple[PlusTrackerState, Detections, Tracks, MotionFit]:
+) -> tuple[PlusTrackerState, Detections, Tracks, TrackFit]:
     settings, clock, candidates = context.settings, context.clock, context[Candidates]
     scores, strength = candidates.take(found.scores), state.strength.mean
     offered = _Boxes(
         candidates.take(found.boxes),
         jnp.minimum(scores / settings.score_ceiling, 1),
+        to_logit(scores),
+        candidates.take(found.class_probs),
         (scores > 0) & (scores >= settings.confident_score),
     )
 
-    # Predict. Once missed, a weak track expires sooner than a strong one.
-    patience = jnp.where(state.slots.idle > 0, 0.3 + 0.7 * strength, 1)
-    slots = state.slots.without_expired(patience * settings.track_seconds, context)
-    motion = state.motion.predict(slots.live * clock.interval)
-    predicted = boxes.from_coordinates(motion.position)
-
-    # Compensate for a large camera shift, which the strongest tracks and boxes vote on, and match.
-    sure = strength * settings.score_ceiling >= settings.confident_score
-    expected = clock.observed & slots.live & sure & (slots.idle == 0)
-    votes, voters = jax.lax.top_k(expected * strength, min(camera_motion.VOTERS, len(strength)))
-    best = slice(camera_motion.VOTERS)
-    coarse = settings.camera_weight * camera_motion.coarse_shift(
-        predicted[voters], votes > 0, offered.boxes[best], offered.confident[best]
+    # Predict, in this frame's pixels.
+    size = jnp.where(clock.observed, context.frame.image_size, state.image_size)
+    resized = jnp.where(state.image_size > 0, size / state.image_size, 1)
+    slots = state.slots.without_expired(_lifetimes(state) * settings.track_seconds, context)
+    motion = state.motion.slowed(jnp.exp(-_DAMPING * clock.interval * (slots.idle > 0)))
+    motion = motion.predict(slots.live * clock.interval).warp(resized, jnp.zeros(2))
+    position, elapsed = motion.position, slots.idle + clock.observed_interval
+    speed = motion.velocity / units(position)
+    variance = MODEL.variance(motion.error, speed, jnp.maximum(slots.hits, 1), slots.idle, elapsed)
+    believed = slots.live & (strength * settings.score_ceiling >= settings.confident_score)
+    known = _Boxes(
+        boxes.from_coordinates(position), strength, state.logit, to_simplex(state.votes), believed
     )
-    predicted += jnp.tile(coarse, 2)
-    matched = _associate(settings, slots, strength, predicted, offered)
+
+    # Follow the camera, and match.
+    expected = clock.observed & believed & (slots.idle == 0)
+    zoom, shift = _camera_motion(known, expected, slots.hits, variance, offered, context)
+    known = known._replace(boxes=zoom * known.boxes + jnp.tile(shift, 2))
+    steps = jnp.hypot(*speed[:2]) * clock.observed_interval
+    leap = expected * jnp.where(slots.hits < 2, _FIRST_LEAP, _LEAP_STEPS * steps)
+    matched = assign(_gains(known, slots, variance, leap, offered, settings))
 
     # End tracks at a cut. Some clutter always matches, so only a partner of like strength counts.
     continued = take(offered.strength, matched) > strength / 3
-    known = take(strength, invert(matched, len(scores))) > offered.strength / 3
-    maybe_cut, cut = camera_motion.detect_cut(expected, continued, offered.confident, known)
-    ended = cut | (maybe_cut & expected & ~continued & (matched != UNMATCHED))
-    new_shot = maybe_cut | (clock.interval > settings.track_seconds) | (slots.next_key == 0)
+    familiar = take(strength, invert(matched, len(scores))) > offered.strength / 3
+    cut = camera_motion.detect_cut(
+        state.continuity, expected, continued, offered.confident, familiar
+    )
+    ended = cut.certain | (cut.possible & expected & ~continued & (matched != UNMATCHED))
+    new_shot = cut.possible | (clock.interval > settings.track_seconds) | (slots.next_key == 0)
     slots, matched = slots.without(ended), jnp.where(ended, UNMATCHED, matched)
     slots, found, tracks = slots.update(
         found, context, matched, _may_start(slots, offered, matched)
     )
 
-    # Compensate for the small shift that the matched tracks share, and update the filters.
     own = _Boxes._make(take(field, tracks.candidates) for field in offered)
-    settled = (slots.hits > 3) * strength * own.strength
-    fine = settings.camera_weight * camera_motion.fine_shift(predicted, own.boxes, settled)
-    noise, seconds = measurement_noise(own.strength, strength), clock.observed_interval
-    motion = motion.shift(coarse + fine).update(
-        boxes.to_coordinates(own.boxes), noise, own.strength, tracks.born, seconds
+    state = state._replace(slots=slots, motion=motion.warp(jnp.full(2, zoom), shift))
+    state = _update(state, own, tracks, context)._replace(
+        continuity=cut.continuity, image_size=size
     )
-    least = _MIN_STRENGTH_WEIGHT / (state.strength.weight + _MIN_STRENGTH_WEIGHT)
-    kept = ~tracks.born * jnp.maximum(jnp.exp(-seconds / _STRENGTH_SECONDS), least)
-    state = PlusTrackerState(
-        slots, motion, state.strength.add(own.strength, own.strength > 0, kept)
+    filtered = boxes.from_coordinates(state.motion.position)
+    fit = TrackFit(
+        # A new track had no prediction. That counts against it, except at the start of a shot.
+        overlap=jnp.where(tracks.born, new_shot, boxes.iou(known.boxes, own.boxes)),
+        uncertainty=jnp.sqrt(variance[0] + variance[1]),
+        gone=cut.possible | (clock.observed & _has_left(state, filtered)),
+        class_probs=to_simplex(state.votes),
     )
-
-    filtered = boxes.from_coordinates(motion.position)
-    overlap = boxes.iou(predicted + jnp.tile(fine, 2), own.boxes)
-    has_left = clock.observed & _has_left(state, filtered, context.frame.image_size)
-    # A new track had no prediction. That counts against it, except in the first frame of a shot.
-    fit = MotionFit(jnp.where(tracks.born, new_shot, overlap), gone=has_left | maybe_cut)
-    trace = tracks.trace._replace(camera_shift=coarse + fine, cut=maybe_cut)
+    trace = tracks.trace._replace(
+        camera_zoom=jnp.log(zoom * resized), camera_shift=shift, cut=cut.possible
+    )
     return state, found, tracks._replace(trace=trace, boxes=filtered), fit
 
 
-def _associate(
-    settings: PlusTrackerSettings,
-    slots: Slots,
-    strength: Float[Array, " tracks"],
-    predicted: boxes.Boxes,
-    offered: _Boxes,
-) -> Int[Array, " tracks"]:
-    """Maximises the sum of (affinity - min_affinity) x priority over the matches.
+def _lifetimes(state: PlusTrackerState) -> Float[Array, " tracks"]:
+    """As shares of `track_seconds`. Weak and short tracks go first, and all if slots run out."""
+    slots = state.slots
+    patience = state.strength.mean**_PATIENCE_POWER * jnp.minimum(slots.hits / _PATIENCE_HITS, 1)
+    room = jnp.clip(jnp.mean(~slots.live) / (_RESERVED_SLOTS / 2), 0.1, 1)
+    return jnp.where(slots.idle > 0, patience * room, 1)
 
-    affinity = IoU x (weaker strength / stronger strength) ^ strength_sharpness.
-    """
-    # A new track has no velocity yet, so it is assumed to have moved towards each box.
-    pull = jnp.where(slots.hits < 2, _NEW_TRACK_PULL, 0)[:, None, None]
-    start, end = (jnp.tile(boxes.centres(each), 2) for each in (predicted, offered.boxes))
-    overlap = boxes.iou(predicted[:, None] + pull * (end - start[:, None]), offered.boxes)
-    contrast = jnp.log(strength[:, None] + _FAINT) - jnp.log(offered.strength + _FAINT)
-    affinity = overlap * jnp.exp(-settings.strength_sharpness * jnp.abs(contrast))
+
+def _camera_motion(
+    known: _Boxes,
+    expected: Bool[Array, " tracks"],
+    hits: Int[Array, " tracks"],
+    variance: Float[Array, "4 tracks"],
+    offered: _Boxes,
+    context: Context[PlusTrackerSettings],
+) -> tuple[Float[Array, ""], Float[Array, " 2"]]:
+    """Returns the zoom and the shift that the strongest tracks and boxes agree on."""
+    votes, voters = jax.lax.top_k(expected * known.strength, min(camera_motion.VOTERS, len(hits)))
+    predicted, best, size = known.boxes[voters], slice(len(voters)), context.frame.image_size
+    zoom, shift = camera_motion.coarse_motion(
+        predicted, votes > 0, offered.boxes[best], offered.confident[best], size
+    )
+    shift += camera_motion.fine_shift(
+        zoom * predicted + jnp.tile(shift, 2),
+        variance[:2, voters].T,
+        (votes > 0) & (hits[voters] > 3),
+        offered.boxes,
+        offered.strength,
+    )
+    weight = context.settings.camera_weight
+    return 1 + weight * (zoom - 1), weight * shift
+
+
+def _gains(
+    known: _Boxes,
+    slots: Slots,
+    variance: Float[Array, "4 tracks"],
+    leap: Float[Array, " tracks"],
+    offered: _Boxes,
+    settings: PlusTrackerSettings,
+) -> Float[Array, "tracks candidates"]:
+    """What each match is worth. `leap` is how far each track may have jumped, in box sizes."""
+    track, idle = jax.tree.map(lambda field: field[:, None], (known, slots.idle))
+    start, end = boxes.to_coordinates(known.boxes), boxes.to_coordinates(offered.boxes)
+    squares = [((end[i] - start[i, :, None]) * (1 / units(end)[i])) ** 2 for i in range(4)]
+    overlap = boxes.iou(track.boxes, offered.boxes)
+    same_class = einsum("tk,ck->tc", known.class_probs, offered.class_probs)
+    change = logit_change(track.logit, offered.logit) / (1 + _LOGIT_FADING * idle)
+    had, has = jnp.log(track.strength + _FAINT), jnp.log(offered.strength + _FAINT)
+    gain = MODEL.gain(squares, variance[..., None], overlap, change, same_class)
+    gain += settings.match_bias + _STRENGTH_WEIGHT * has - settings.contrast_penalty * abs(had - has)
+
+    # A label may flicker in place. Elsewhere, or after a gap, another class is another object.
+    gain = jnp.where((same_class < 0.1) & (overlap < 0.6 + 0.4 * idle), 0, gain)
+    # Failing a better match, a track takes its like: where it stood, or of its size within a leap.
+    moved, reshaped = squares[0] + squares[1], squares[2] + squares[3]
+    near = (overlap > 0.7) | ((moved < leap[:, None] ** 2) & (reshaped < 0.05))
+    alike = near & track.confident & offered.confident & (same_class > 0.5)
+    gain = jnp.maximum(gain, alike * 0.1 / (1 + moved + 20 * reshaped))
+
     # Without priority, a track that began on a duplicate could take its object's box and id.
-    recent = jnp.maximum(jnp.exp(-slots.idle / _PRIORITY_SECONDS), 0.01)
-    proven = slots.live * jnp.minimum(slots.hits / _ESTABLISHED_HITS, 1) * recent
-    priority = (proven * jnp.sqrt(strength))[:, None] * jnp.sqrt(offered.strength)
-    return assign((affinity - settings.min_affinity) * priority)
+    proven = slots.live * jnp.sqrt(known.strength * jnp.minimum(slots.hits / _PRIORITY_HITS, 1))
+    recent = jnp.maximum(jnp.exp(-_PRIORITY_FADING * slots.idle), 0.01)
+    return gain * (proven * recent)[:, None] * jnp.sqrt(offered.strength)
 
 
 def _may_start(
@@ -160,15 +245,34 @@ def _may_start(
     return offered.confident | (weak & (jnp.cumsum(weak) <= spare))
 
 
-def _has_left(state: PlusTrackerState, box: boxes.Boxes, size: Array) -> Bool[Array, " tracks"]:
+def _update(
+    state: PlusTrackerState, own: _Boxes, tracks: Tracks, context: Context[PlusTrackerSettings]
+) -> PlusTrackerState:
+    """Takes in each track's box. Its running means fade only then, so a miss erases nothing."""
+    seconds = context.clock.observed_interval
+
+    def kept(memory: float) -> Float[Array, " tracks"]:
+        return ~tracks.born * jnp.exp(-seconds * tracks.seen / memory)
+
+    noise = measurement_noise(own.strength, state.strength.mean)
+    measured, votes = boxes.to_coordinates(own.boxes), class_votes(own.strength, own.class_probs)
+    return state._replace(
+        motion=state.motion.update(measured, noise, own.strength, tracks.born, seconds),
+        strength=state.strength.add(own.strength, tracks.seen, kept(_STRENGTH_SECONDS)),
+        logit=own.logit + kept(_LOGIT_SECONDS) * (state.logit - own.logit),
+        votes=kept(context.settings.class_seconds)[:, None] * state.votes + votes,
+    )
+
+
+def _has_left(state: PlusTrackerState, box: boxes.Boxes) -> Bool[Array, " tracks"]:
     """Whether a track at the image's edge, moving outwards, has had time to get out."""
-    speed = state.motion.velocity[:2].T / boxes.sizes(box)
+    speed, size = state.motion.velocity[:2].T / boxes.sizes(box), state.image_size
     low, high = box[:, :2] < 0.01 * size, box[:, 2:] > 0.99 * size
     leaving = jnp.any((low & (speed < -_LEAVING_SPEED)) | (high & (speed > _LEAVING_SPEED)), -1)
     return leaving & ((boxes.share_inside(box, size) < 0.5) | (state.slots.idle > _LEAVING_SECONDS))
 
 
 PLUS_TRACKER = Layer(
-    "plus_tracker", _step, _init, PlusTrackerSettings, (Candidates,), provides=(Tracks, MotionFit)
+    "plus_tracker", _step, _init, PlusTrackerSettings, (Candidates,), provides=(Tracks, TrackFit)
 )
 """Tracks the candidates with a multiple-model Kalman filter and camera motion compensation."""

@@ -1,0 +1,56 @@
+"""How the default method reads a detector's scores, and which boxes it must show."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from trust_jax.detection.layer import CommonSettings
+from trust_jax.filters.arrays import TINY, to_simplex
+from trust_jax.settings import number
+
+Values = Float[Array, "*n"]
+
+_MIN_SPREAD = 0.75
+_ROUNDING = 1e-6
+
+
+class CeilingSettings(CommonSettings):
+    score_ceiling: float = number("ceiling", within=(1e-3, 1))
+
+
+def sure_score(confident: ArrayLike, ceiling: ArrayLike) -> Values:
+    """The score from which a box is always shown: 0.95 for DETR, and 0.5 for Grounding DINO."""
+    return jnp.minimum(jnp.multiply(0.95, ceiling), jnp.divide(confident, 0.6)) - _ROUNDING
+
+
+def least_score(given: Values, confident: Any, ceiling: Any) -> Values:
+    """The floor under a box's score. It maps [sure, ceiling] onto [confident, ceiling]."""
+    sure = sure_score(confident, ceiling)
+    floor = confident + _ROUNDING + (given - sure) * (ceiling - confident) / (ceiling - sure)
+    return jnp.where(given >= sure, jnp.minimum(given, floor), 0)
+
+
+def to_logit(scores: Values) -> Values:
+    return jax.scipy.special.logit(jnp.clip(scores, 1e-6, 1 - 1e-4))
+
+
+def logit_moments(scores: Float[Array, " n"]) -> Float[Array, " 2"]:
+    """The score-weighted means of the logits and of their squares."""
+    logits = to_logit(scores)
+    return jnp.sum(jnp.stack([logits, logits**2]) * to_simplex(scores), axis=-1)
+
+
+def spread(moments: Float[Array, " 2"]) -> Float[Array, ""]:
+    """The standard deviation of the logits: the unit in which penalties suit any detector."""
+    return jnp.sqrt(jnp.maximum(moments[1] - moments[0] ** 2, _MIN_SPREAD**2))
+
+
+def fading(missed_for: Values, limit: float) -> Values:
+    """A factor that falls from 1 to 0 at `limit` seconds."""
+    return jnp.maximum(1 - (missed_for / (limit + TINY)) ** 2, 0)
+
+
+def class_votes(scores: Values, probs: Float[Array, "*n classes"]) -> Float[Array, "*n classes"]:
+    return scores[..., None] ** 2 * probs
