@@ -10,18 +10,18 @@ from typing import Any
 
 import jax
 import numpy as np
+import supervision
+import trackers
 from absl import flags
 from matplotlib.figure import Figure
 
 from experiments import study
 from experiments.mimic import mimic_grounding_dino
-from experiments.plus import peers
 from experiments.timing import describe_machine, timed
 from trust_jax.data.recording.read import Recording
 from trust_jax.detection import replay
 from trust_jax.detection.methods import make_adapter
 from trust_jax.evaluation.report import markdown
-from trust_jax.runs.results import BoxTable
 
 FLAGS = flags.FLAGS
 
@@ -93,11 +93,15 @@ def _ours(method: str, recording: Recording) -> Callable[[], Any]:
 
 def _bytetrack(recording: Recording, duplicate_weight: float, floor: float) -> Callable[[], Any]:
     _, found = replay.run(make_adapter("vanilla", duplicate_weight=duplicate_weight), recording)
-    frames = peers.as_frames(BoxTable.from_detections(found, recording.spec.class_names), floor)
+    frames = [
+        supervision.Detections(each.boxes[kept], confidence=each.scores[kept])
+        for each in found
+        for kept in [each.valid & (each.scores >= floor)]
+    ]
     # Its default thresholds are above the scores of a detector such as Grounding DINO.
     confident = recording.spec.score_scale.confident
     make = functools.partial(
-        peers.PEERS["ByteTrack"].make,
+        trackers.ByteTrackTracker,
         frame_rate=recording.fps,
         track_activation_threshold=confident,
         high_conf_det_threshold=confident,

@@ -202,7 +202,7 @@ class DetectOptions(MethodOptions, FootageOptions):
     offline: bool = flag("Also use later frames: steadier boxes and fewer gaps.", bool, False)
     detect_every: int = flag("Run the detector on every K-th frame only.", _within(int, 1), 1)
     score_scale: str | None = _one_of(
-        ["saturating", "moderate"], "Whether true boxes score near 1 or about 0.3-0.7."
+        ["saturating", "graded", "moderate"], "Whether true boxes score near 1, 0.4-0.9 or 0.3-0.7."
     )
     image_size: Any = flag("WIDTHxHEIGHT, for a det.txt or COCO results file.", _width_and_height)
     coco_labels: Path | None = flag("The label file whose ids COCO results use.", _path)
@@ -272,6 +272,8 @@ class ExportOptions(PairingOptions, ReplaceOptions):
 class TuneOptions(MethodOptions, LabelOptions, ReplaceOptions):
     search: Sequence[str] = flag("The settings to vary. Default: all numeric ones.", _names, ())
     trials: int = flag("How many settings to try, in batches of 8.", _within(int, 2), 64)
-    metric: str = _one_of(["map50", "map"], "Maximise mAP@0.5 or mAP@[.5:.95].", "map50")
+    metric: str = _one_of(
+        ["map50", "map", "f1", "hota"], "Maximise mAP@0.5, mAP@[.5:.95], F1 or HOTA.", "map50"
+    )
     held_out: Sequence[str] = flag("Clips to keep out of the search. Default: a third.", _names, ())
     seed: int = flag("Fixes the split and the search.", _within(int, 0, 2**32 - 1), 0)

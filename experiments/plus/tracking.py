@@ -1,101 +1,98 @@
-"""HOTA and IDF1 of trust_plus and of other trackers, all tuned alike without the clip scored.
+"""HOTA and IDF1 of trust_plus and of other trackers on public benchmarks, from the same boxes.
 
-python -m experiments.plus.tracking --data=CLIPS
+python -m experiments.plus.tracking --data=DATA
 """
 
+import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from absl import flags
-from jaxtyping import Float
 
-from experiments import study
-from experiments.plus import peers, trials, tricks
+from experiments.harness import Output
+from experiments.plus import peers, trials
 from experiments.plus.trials import Trial
-from trust_jax.detection.methods import make_adapter
-from trust_jax.evaluation.bootstrap import paired_interval
 from trust_jax.evaluation.report import markdown
+from trust_jax.evaluation.tracking import TrackCounts, count_tracks, pooled_tracking
 from trust_jax.runs.results import BoxTable
 
 FLAGS = flags.FLAGS
 
-THRESHOLDS = (0.5, 0.7, 0.85)
-_OURS = "trust_plus, tuned"
-_PEER_NMS = {"nms_iou": (0.5, 0.8)}
 
-
-def measure() -> study.Output:
-    data = trials.load_data()
-    videos = [Trial.of(video) for video in data.videos]
-    clips = [video.clip for video in videos]
-    searches: dict[str, tuple[Callable[..., BoxTable], trials.Ranges]] = {
-        name: (functools.partial(_run_peer, peer), {**_PEER_NMS, **peer.ranges})
-        for name, peer in peers.PEERS.items()
-    }
-    searches[_OURS] = _run_ours, trials.FITTED
-
-    results, searched = {}, {}
-    for name, (run, ranges) in searches.items():
-        settings = trials.candidates(ranges, FLAGS.trials)
-        scores = np.concatenate([_tracking(videos, run, candidate) for candidate in settings])
-        choices = trials.held_out_choices(scores[..., 0], clips)
-        results[name] = scores[choices, np.arange(len(videos))]
-        searched[name] = {
-            "trials": list(itertools.product(settings, THRESHOLDS)),
-            "scores": scores,
-            "choices": choices,
+def measure() -> Output:
+    sections, details = ["# Tracking"], {}
+    for name in FLAGS.sets:
+        videos = trials.load(name)
+        counts, tracks_per_object = _ours(videos)
+        for peer in peers.PEERS:
+            counts |= _theirs(peer, videos)
+        details[name] = rows = {
+            tracker: [x for part in trials.parts(videos, own).values() for x in _scores(part)]
+            for tracker, own in counts.items()
         }
-    untuned = [
-        {name: video.tracking(run) for name, run in video.causal_and_offline().items()}
-        for video in videos
-    ]
-    results |= {f"{name}, untuned": np.array([u[name] for u in untuned]) for name in untuned[0]}
-
-    leads = {
-        f"{ours} over {peer}": [
-            paired_interval(column, clips) for column in (results[ours] - results[peer]).T[:2]
+        header = [name, "HOTA, held out", "IDF1, held out", "HOTA, all", "IDF1, all"]
+        sections += [
+            markdown(header, [[tracker, *row] for tracker, row in rows.items()]),
+            f"Offline tracks per labelled object found: {tracks_per_object:.2f}.",
         ]
-        for ours in (_OURS, "trust_plus, untuned")
-        for peer in peers.PEERS
+    return Output("\n\n".join(sections), details, None)
+
+
+def _scores(counts: Sequence[TrackCounts]) -> tuple[float, float]:
+    return pooled_tracking(counts)[:2]
+
+
+def _ours(videos: Sequence[Trial]) -> tuple[dict[str, list[TrackCounts]], float]:
+    counts: dict[str, list[TrackCounts]] = {}
+    tracks = objects = 0.0
+    for video in videos:
+        for name, found in video.causal_and_offline().items():
+            counts.setdefault(name, []).append(
+                count_tracks(video.alignment, found, video.threshold)
+            )
+        shown = video.shown(found)
+        tracks, objects = tracks + shown.found_tracks, objects + shown.found_objects
+    return counts, tracks / objects
+
+
+def _theirs(peer: str, videos: Sequence[Trial]) -> dict[str, list[TrackCounts]]:
+    """The peer is tuned on the fitted half of this benchmark alone."""
+    candidates, everyone = peers.candidates(peer, FLAGS.trials), range(len(videos))
+
+    @functools.cache
+    def tracked(candidate: int, index: int) -> BoxTable:
+        found, fps = _detector_boxes(videos[index]), videos[index].recording.fps
+        ids = peers.track_ids(peer, candidates[candidate], found, fps)
+        return dataclasses.replace(found, track_id=ids)
+
+    @functools.cache
+    def counted(candidate: int, index: int) -> TrackCounts:
+        return count_tracks(videos[index].alignment, tracked(candidate, index), 0)
+
+    fitted = [index for index in everyone if not videos[index].held_out]
+    best = max(range(len(candidates)), key=lambda k: _scores([counted(k, i) for i in fitted]))
+    filled = (peers.filled(tracked(best, i), videos[i].recording.fps) for i in everyone)
+    return {
+        peer: [counted(0, index) for index in everyone],
+        f"{peer}, tuned": [counted(best, index) for index in everyone],
+        f"{peer}, tuned and filled": [
+            count_tracks(video.alignment, found, 0)
+            for video, found in zip(videos, filled, strict=True)
+        ],
     }
-    sections = [
-        "# Tracking",
-        f"The mean per recording. Each search has {FLAGS.trials} settings, the defaults among "
-        f"them, at {len(THRESHOLDS)} output thresholds. {data.describe()}",
-        markdown(
-            ["Tracker", "HOTA", "IDF1", "Identity switches"],
-            [[name, *scores.mean(axis=0)] for name, scores in results.items()],
-        ),
-        markdown(["Lead", "HOTA", "IDF1"], [[name, *lead] for name, lead in leads.items()]),
-    ]
-    figure = trials.plot_intervals(
-        "Lead over other trackers", "HOTA", {name: lead[0] for name, lead in leads.items()}
-    )
-    details = {"videos": [v.name for v in videos], "results": results, "searches": searched}
-    return study.Output("\n\n".join(sections), details, figure)
 
 
-def _run_ours(video: Trial, **settings: Any) -> BoxTable:
-    return video.predict(make_adapter("trust_plus", **settings))
-
-
-def _run_peer(peer: peers.Peer, video: Trial, nms_iou: float = 0.7, **settings: Any) -> BoxTable:
-    """A peer has no NMS and no class of its own for a track, so it is given both."""
-    found = video.predict(make_adapter("vanilla", nms_iou=nms_iou, duplicate_weight=0))
-    tracker = peer.make(frame_rate=video.recording.fps, **settings)
-    return tricks.voted(peers.tracked(found, tracker, video.recording.spec.score_scale.weak))
-
-
-def _tracking(
-    videos: Iterable[Trial], run: Callable[..., BoxTable], settings: dict[str, Any]
-) -> Float[np.ndarray, "thresholds videos metrics"]:
-    runs = ((video, run(video, **settings)) for video in videos)
-    return np.stack([[video.tracking(found, t) for t in THRESHOLDS] for video, found in runs], 1)
+def _detector_boxes(video: Trial) -> BoxTable:
+    frames: Any = next(video.recording.chunks(len(video.recording)))
+    rows = np.nonzero(frames.scores > 0)
+    columns = frames.boxes[rows], frames.scores[rows], frames.class_probs[rows].argmax(axis=-1)
+    names, untracked = video.recording.spec.class_names, np.full_like(rows[0], -1)
+    return BoxTable(names, len(video.recording), rows[0], *columns, untracked)
 
 
 if __name__ == "__main__":
-    flags.DEFINE_integer("trials", 6, "How many settings each tracker tries.", 1)
-    study.run("tracking", measure)
+    flags.DEFINE_list("sets", list(trials.BENCHMARKS), "The benchmarks to run.")
+    flags.DEFINE_integer("trials", 6, "How many settings each peer tries.", 1)
+    trials.main("tracking", measure)

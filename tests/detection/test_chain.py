@@ -15,7 +15,7 @@ from trust_jax.detection.boxes import area
 from trust_jax.detection.health import problems
 from trust_jax.detection.info import Tracks
 from trust_jax.detection.methods import METHODS, make_adapter
-from trust_jax.detection.nms import MERGE_DUPLICATES, NMS
+from trust_jax.detection.nms import LENIENT_NMS, MERGE_DUPLICATES, NMS
 from trust_jax.detection.plus.rescoring import PLUS_RESCORING
 from trust_jax.detection.plus.tracker import PLUS_TRACKER
 from trust_jax.detection.settings import search_space, settings_of, with_settings
@@ -69,7 +69,7 @@ def test_settings_are_found_in_any_state():
 
 def test_the_default_method_is_a_plain_chain():
     method = METHODS["trust_plus"]
-    composed = chain(NMS, MERGE_DUPLICATES, PLUS_TRACKER, PLUS_RESCORING, **method.settings)
+    composed = chain(LENIENT_NMS, MERGE_DUPLICATES, PLUS_TRACKER, PLUS_RESCORING, **method.settings)
     assert composed.step is make_adapter().step
     chex.assert_trees_all_equal(composed.init(SPEC), make_adapter().init(SPEC))
 
@@ -78,7 +78,7 @@ def test_the_default_method_is_a_plain_chain():
     ("layers", "message"),
     [
         ((TRACKER, NMS), "'tracker' needs Candidates: put it after 'nms'"),
-        ((NMS, TRACKER, PLUS_RESCORING), "needs MotionFit: put it after a layer that provides"),
+        ((NMS, TRACKER, PLUS_RESCORING), "needs TrackFit: put it after a layer that provides"),
         ((NMS, TRACKER, TRACK_STAD_VMF), "needs Seeds"),
         ((NMS, TRACKER, MERGE_DUPLICATES), "'merge' must come before 'tracker'"),
         ((NMS, BCA_PLUS), "'nms' and 'cache' both provide Candidates"),

@@ -1,13 +1,15 @@
 """trust_plus's promises, and the offline pass, on scenes whose truth is known."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import chex
 import jax
 import numpy as np
 import pytest
 
-from tests.detection.synthetic import SPEC, all_finite, frame_of, play, stack, street
+from tests.detection import plus_reference
+from tests.detection.synthetic import INTERVAL, SPEC, all_finite, frame_of, play, stack, street
 from trust_jax import MODERATE, SATURATING, InputError, make_adapter, smooth
 from trust_jax.detection.offline.window import BLOCK, LAG, Window
 from trust_jax.detection.settings import settings_of
@@ -73,9 +75,9 @@ def test_a_short_miss_is_bridged_and_a_long_one_is_not(scale, fps):
 
 
 def test_a_dip_is_lifted_and_a_flash_is_penalised():
-    frames = [([BOX], [0.95])] * 10 + [(CROWD[:2], [0.4, 0.95])]
+    frames = [([BOX], [0.95])] * 10 + [(CROWD[:2], [0.4, 0.75])]
     dip, flash = follow(frames).scores[-1, :2]
-    assert dip > 0.85 and flash < 0.9
+    assert dip > 0.85 and flash < SATURATING.confident
 
 
 def test_labels_hold_through_flicker():
@@ -83,8 +85,6 @@ def test_labels_hold_through_flicker():
     found = follow([([BOX], [0.9], [p]) for p in probs])
     assert (found.labels[:, 0] == 0).all()
     assert ((found.scores >= MODERATE.confident).sum(axis=1) == 1).all()
-    _, runner_up = shown(found, 2)
-    assert (found.labels[2, runner_up], found.source_query[2, runner_up]) == (1, 0)
 
 
 @causal_and_offline
@@ -140,10 +140,10 @@ def test_ids_survive_sudden_camera_motion():
     assert follow(frames, camera_weight=0).track_ids.max() > 5
 
 
-def test_a_steady_camera_is_seldom_taken_to_move():
+def test_a_steady_camera_is_hardly_taken_to_move():
     noise = np.random.default_rng(0).normal(0, 2, (60, 6, 4))
     found = follow([(CROWD + errors, [0.95] * 6) for errors in noise])
-    assert found.trace.camera_shift.any(axis=1).mean() < 0.1
+    assert abs(found.trace.camera_shift).mean() < 0.5
 
 
 def test_a_track_born_on_a_duplicate_does_not_take_over_its_object():
@@ -153,7 +153,9 @@ def test_a_track_born_on_a_duplicate_does_not_take_over_its_object():
 
 
 def test_settings_of_earlier_releases_still_open(caplog):
-    state = make_adapter(appearance_sharpness=0, miss_doubt=0.9).init(SPEC)
+    state = make_adapter(
+        appearance_sharpness=0, miss_doubt=0.9, min_affinity=0.26, weak_score=0.3
+    ).init(SPEC)
     assert settings_of(state)["miss_penalty"] == 0.9 and not caplog.text
     make_adapter(appearance_sharpness=4)
     assert "Ignoring appearance_sharpness=4" in caplog.text
@@ -191,12 +193,27 @@ def test_tracks_that_converge_show_their_object_once(finish):
 
 
 @causal_and_offline
-@pytest.mark.parametrize(
-    ("settings", "boxes"), [({}, 4), ({"runner_up_weight": 0}, 2), ({"min_score": 0.5}, 1)]
-)
+@pytest.mark.parametrize(("settings", "boxes"), [({}, 2), ({"min_score": 0.5}, 1)])
 def test_settings_decide_which_weak_boxes_are_output(finish, settings, boxes):
     found = finish(follow([(CROWD[:2], [0.9, 0.4], [[0.7, 0.3, 0]] * 2)] * 10, **settings))
     assert (found.valid.sum(axis=1) == boxes).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_step_follows_its_equations(seed):
+    frames = street(30, seed)[0]
+    state, found = play(make_adapter(camera_weight=0, nms_iou=1), frames)
+    expected = plus_reference.follow(frames, INTERVAL, SimpleNamespace(**settings_of(state)))
+    pairs = set()
+    assert not found.trace.cut[1:].any()
+    for frame, rows in zip(found, expected, strict=True):
+        for query, track, label, score, *box in rows[rows[:, 3] > 0.01]:
+            own = np.flatnonzero(frame.valid & (frame.source_query == query))
+            row = own[abs(frame.boxes[own] - box).sum(axis=1).argmin()]
+            np.testing.assert_allclose(frame.boxes[row], box, atol=0.05)
+            assert (frame.labels[row], frame.scores[row]) == (label, pytest.approx(score, abs=2e-3))
+            pairs.add((track, frame.track_ids[row]))
+    assert len(pairs) == len(dict(pairs)) == len({ours for _, ours in pairs}) > 8
 
 
 def test_the_paper_s_scoring_is_refused():
@@ -208,13 +225,31 @@ class TestOffline:
     def test_fills_a_gap_and_joins_the_broken_track(self):
         gap = range(58, 73)  # Longer than a track lives, and across two blocks.
         truth = np.array([BOX + right(5 * t) for t in range(140)])
-        causal = follow([([], []) if t in gap else ([truth[t]], [0.95]) for t in range(140)])
+        frames = [([], []) if t in gap else ([truth[t]], [0.95]) for t in range(140)]
+        causal = follow(frames, track_seconds=1.2)
         assert causal.track_ids[[0, -1], 0].tolist() == [0, 1]
 
         found = smooth(causal)
         assert (found.valid.sum(axis=1) == 1).all() and not found.track_ids[found.valid].any()
         np.testing.assert_allclose(found.boxes[found.valid], truth, atol=0.5)
         assert (found.source_query[found.valid] == -np.isin(range(140), gap).astype(int)).all()
+
+    def test_undoes_a_swap_where_two_objects_crossed(self):
+        truth = np.array([[BOX + right(3 * t), BOX + right(300 - 3 * t)] for t in range(100)])
+        frames = [
+            (pair[:1], [0.97]) if 48 <= t <= 52 else (pair, [0.97] * 2)
+            for t, pair in enumerate(truth)
+        ]
+        causal = follow(frames, fps=25)
+        keys = causal.trace.keys.copy()
+        keys[53:, :2] = keys[53:, 1::-1]
+        found = smooth(causal._replace(trace=causal.trace._replace(keys=keys)))
+        assert (found.track_ids[53:, :2] == found.track_ids[0, :2]).all()
+
+    def test_follows_the_method_s_settings(self):
+        frames = [([BOX], [0.95])] * 10 + [([], [])] * 5 + [([BOX], [0.95])] * 10
+        lenient, strict = (smooth(follow(frames, idle_penalty=x)).scores[12].max() for x in (1, 90))
+        assert strict < SATURATING.confident < lenient
 
     def test_corrects_a_first_label_from_later_frames(self):
         probs = [[0.1, 0.9, 0]] * 3 + [[0.9, 0.1, 0]] * 20

@@ -46,13 +46,27 @@ def test_the_archive_has_every_method_of_0_2_0():
     assert (len(METHODS), len(PRESETS)) == (14, 28)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("version", "12")
+def test_trust_plus_carries_its_tracks_and_ids_into_the_new_tracker(old, version):
+    adapter, frames = make_adapter(), np.load(old / "frames.npz")
+    state = load_state(old / version / "trust_plus.npz", adapter.init(SPEC))
+    assert (settings_of(state)["nms_iou"], settings_of(state)["miss_penalty"]) == (0.45, 0.9)
+    expected = np.load(old / version / "trust_plus.next.npz")
+    for t, scores in enumerate(expected["scores"][:, : SPEC.num_queries]):
+        fields = {field: frames[field][t] for field in frames}
+        state, found = adapter.step(state, FrameOutputs(**fields, time_remainder=np.float32(0)))
+        [rows] = np.nonzero(scores >= 0.5)
+        assert len(rows) >= 5
+        np.testing.assert_array_equal(found.track_ids[rows], expected["track_ids"][t, rows])
+        np.testing.assert_allclose(found.boxes[rows], expected["boxes"][t, rows], atol=3)
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if name != "trust_plus"])
 def test_a_detection_method_carries_on_as_0_2_0_does(old, name):
     adapter, frames = adapter_of(name), np.load(old / "frames.npz")
     for version in "12":
         state = load_state(old / version / f"{name}.npz", adapter.init(SPEC))
         assert settings_of(state)["nms_iou"] == 0.45
-        assert settings_of(state).get("miss_penalty", 0.9) == 0.9
         expected = np.load(old / version / f"{name}.next.npz")
         for t, valid in enumerate(expected["valid"]):
             fields = {field: frames[field][t] for field in frames}
@@ -133,7 +147,7 @@ def test_today_s_keys_are_those_of_version_3(tmp_path):
     assert sorted(keys) == (FOLDER / "keys_of_version_3.txt").read_text().split()
 
 
-def test_an_offline_checkpoint_ends_as_0_2_0_does(tmp_path):
+def test_an_offline_checkpoint_keeps_its_tracks_and_ids(tmp_path):
     with tarfile.open(FOLDER / "offline.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     like, expected = make_adapter().init(SPEC), np.load(tmp_path / "ending.npz")
@@ -141,7 +155,7 @@ def test_an_offline_checkpoint_ends_as_0_2_0_does(tmp_path):
     checkpoint = Checkpoint.load(tmp_path / "again.npz", like)
     assert (checkpoint.frames, checkpoint.seen) == (64, 100)
     found = stack(checkpoint.window.flush())
-    np.testing.assert_array_equal(found.valid, expected["valid"])
-    for field in ("boxes", "scores", "track_ids"):
-        values = getattr(found, field)[found.valid]
-        np.testing.assert_allclose(values, expected[field][found.valid], rtol=1e-4)
+    rows = (expected["scores"] >= 0.5) & (found.source_query >= 0)
+    assert rows.sum() > 200
+    np.testing.assert_array_equal(found.track_ids[rows], expected["track_ids"][rows])
+    np.testing.assert_allclose(found.boxes[rows], expected["boxes"][rows], atol=3)

@@ -24,7 +24,9 @@ def summarised(folder, frames):
         scores, queries = np.float32(rng.uniform(0.1, 1, 4)), np.array([0, 1, 2, -1])
         ids = np.array([-1, 0, 1 + frame // 7, 100 + frame // 20])
         labels = np.where(rng.random(4) < 0.8, ids % 3, 0)
-        found = Detections(np.zeros((4, 4)), scores, labels, None, ids, queries, scores > 0)
+        found = Detections(
+            frame + np.tile([0.0, 2, 4, 10], (4, 1)), scores, labels, None, ids, queries, scores > 0
+        )
         steps.append((5 + frame / 4, found, scores[:3] - 0.1))
     write_run(folder, steps, **run)
     with (folder / "tracks.csv").open(encoding="utf-8-sig", newline="") as file:
@@ -53,7 +55,12 @@ def test_the_summary_agrees_with_the_detections(tmp_path, monkeypatch):
         found = [float(row[key]) for key in ("first_time", "last_time", "frames", "mean_score")]
         expected = [times[0], times[-1], len(times), np.mean(own_scores)]
         assert found == pytest.approx(expected, abs=1e-4)
-        by_class[label].append(times)
+        ends = [float(row[f"{end}_{axis}"]) for end in ("first", "last") for axis in "xy"]
+        assert ends == [4 * (times[end] - 5) + centre for end in (0, -1) for centre in (2, 6)]
+        assert row["confirmed"] == str(int(len(times) >= 3))
+        if len(times) >= 3:
+            by_class[label].append(times)
+    assert 0 < report["tracks"] == sum(map(len, by_class.values())) < len(rows)
     assert report["per_class"] == {
         name: {
             "tracks": len(own),

@@ -1,6 +1,7 @@
 """Scores methods and settings on labelled recordings, over every device and host."""
 
 import collections
+import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import jax
@@ -16,12 +17,12 @@ from trust_jax.evaluation.alignment import Alignment
 from trust_jax.evaluation.average_precision import Matches, Scorer
 from trust_jax.evaluation.batched import replay_many
 from trust_jax.evaluation.report import VideoResult
-from trust_jax.evaluation.tracking import ShownCounts, count_shown
+from trust_jax.evaluation.tracking import ShownCounts, count_shown, count_tracks, pooled_tracking
 from trust_jax.runs.results import BoxTable
 from trust_jax.types import Adapter, DetectorSpec
 
 METRICS = ("map50", "map")
-"""The last axis of what `Benchmark.sweep` returns."""
+"""The last axis of what `Benchmark.sweep` returns by default. It can also give "f1" and "hota"."""
 
 _MAX_BATCH = 16
 _KEPT_BYTES = 2**29
@@ -98,29 +99,31 @@ class Benchmark:
             results.append(VideoResult(video.name, video.clip, labels, found, shown=shown))
         return results
 
-    def sweep(self, adapters: Sequence[Adapter]) -> Float[np.ndarray, "adapters videos metrics"]:
-        """Returns `METRICS` for any methods and settings.
+    def sweep(
+        self, adapters: Sequence[Adapter], metrics: Sequence[str] = METRICS
+    ) -> Float[np.ndarray, "adapters videos metrics"]:
+        """Returns `metrics` for any methods and settings, each at its own default threshold.
 
         Those that differ only in their numbers run in equal batches, and so compile once.
         """
         alike = collections.defaultdict(list)
         for position, adapter in enumerate(adapters):
             alike[_program(adapter, self.specs[0])].append(position)
-        scores = np.empty((len(adapters), len(self.videos), len(METRICS)))
+        scores = np.empty((len(adapters), len(self.videos), len(metrics)))
         for positions in alike.values():
             num_batches = -(-len(positions) // _MAX_BATCH)
             padded = np.pad(positions, (0, -len(positions) % num_batches), mode="edge")
             for batch in np.split(padded, num_batches):
-                scores[batch] = self._sweep_batch([adapters[position] for position in batch])
+                scores[batch] = self._sweep_batch([adapters[each] for each in batch], metrics)
         return scores
 
-    def _sweep_batch(self, adapters: Sequence[Adapter]) -> np.ndarray:
-        scores = hosts.gather(
-            {
-                str(index): np.array([self._scorers[index].precision(run)[:2] for run in runs])
-                for index, runs in self._replay(adapters)
-            }
-        )
+    def _sweep_batch(self, adapters: Sequence[Adapter], metrics: Sequence[str]) -> np.ndarray:
+        own = {}
+        for index, runs in self._replay(adapters):
+            thresholds = (_shown_from(adapter, self.specs[index]) for adapter in adapters)
+            measure = functools.partial(_measured, self._scorers[index], metrics)
+            own[str(index)] = np.array(list(map(measure, runs, thresholds)))
+        scores = hosts.gather(own)
         return np.stack([scores[str(index)] for index in range(len(self.videos))], axis=1)
 
     def _replay(self, adapters: Sequence[Adapter]) -> Iterator[tuple[int, list[BoxTable]]]:
@@ -128,6 +131,22 @@ class Benchmark:
         recordings = (self._kept.get(index) or self.videos[index].load() for index in share)
         runs = replay_many(adapters, recordings, lanes_per_device=self._lanes_per_device)
         return ((share[position], predictions) for position, predictions in runs)
+
+
+def _measured(
+    scorer: Scorer, metrics: Sequence[str], run: BoxTable, threshold: float
+) -> list[float]:
+    """Computes only what is asked for, since scoring takes longer than replaying."""
+    values = scorer.precision(run)._asdict() if set(metrics) & set(METRICS) else {}
+    if "f1" in metrics:
+        counts = count_shown(scorer.alignment, run, threshold).values()
+        total = sum(each.boxes + each.true_boxes for each in counts)
+        values["f1"] = 200 * sum(each.hits for each in counts) / total if total else np.nan
+    if "hota" in metrics:
+        if not scorer.alignment.labels.has_tracks:
+            raise InputError("HOTA needs labels with track ids. Choose another metric, such as f1.")
+        values["hota"] = pooled_tracking([count_tracks(scorer.alignment, run, threshold)]).hota
+    return [values[name] for name in metrics]
 
 
 def _program(adapter: Adapter, spec: DetectorSpec) -> Hashable:

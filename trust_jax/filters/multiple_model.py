@@ -27,6 +27,8 @@ VELOCITY_NOISE = np.outer([1, 30, 900, 27_000], [1, 1, 4, 4]).astype(np.float32)
 # The exponent gives each model the same start on its own time scale, noise ** (-1/3).
 START_VELOCITY_VARIANCE = 7 * VELOCITY_NOISE ** (2 / 3)
 
+NOISE_POWER = 2.8
+
 _FILTER_SECONDS, _SMOOTHER_SECONDS = 1.0, 2.0  # How long a model's errors count against it.
 _MAX_ERROR = 0.1  # One wrong match must not decide the model.
 _PRIOR_BOXES = 4  # The stream's mean error is each track's prior, and counts as this many boxes.
@@ -34,7 +36,7 @@ _PRIOR_BOXES = 4  # The stream's mean error is each track's prior, and counts as
 
 def measurement_noise(score: Float[Array, "*n"], usual: Float[Array, "*n"]) -> Float[Array, "*n"]:
     """A box's variance: it grows as the box's score falls below its track's `usual`."""
-    return ((usual + 0.05) / (score + 0.05)) ** 2.7
+    return ((usual + 0.05) / (score + 0.05)) ** NOISE_POWER
 
 
 def units(coordinates: Any) -> Any:
@@ -88,6 +90,18 @@ class MultipleModel(NamedTuple):
 
     def slowed(self, kept: Coordinates) -> "MultipleModel":
         return self._replace(models=self.models._replace(velocity=kept * self.models.velocity))
+
+    def redirected(
+        self, measured: Coordinates, leapt: Bool[Array, " tracks"], seconds: Float[Array, ""]
+    ) -> "MultipleModel":
+        """Moves centres that `leapt` onto their boxes, at the velocity that took them there."""
+        moved = leapt & (np.arange(4) < 2)[:, None]
+        velocity = self.velocity + (measured - self.position) / (seconds + TINY)
+        models = self.models._replace(
+            position=jnp.where(moved, measured, self.models.position),
+            velocity=jnp.where(moved, velocity, self.models.velocity),
+        )
+        return self._replace(models=models)
 
     def predict(self, seconds: Float[Array, "#tracks"]) -> "MultipleModel":
         return self._replace(models=kalman.predict(self.models, seconds, 0, VELOCITY_NOISE))

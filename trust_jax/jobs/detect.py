@@ -137,12 +137,15 @@ def _adapter(
 ) -> Adapter:
     if not isinstance(options.method, str):
         return with_settings(options.method, **options.settings)
-    adapter = make_adapter(options.method, **options.settings)
-    if not earlier or earlier.method != options.method:
-        return adapter
-    known = settings_of(adapter.init(source.spec))
-    taken = {k: v for k, v in earlier.settings.items() if k not in earlier.given_settings}
-    defaults = {k: v for k, v in upgraded_settings(taken, known).items() if k in known}
+    known = settings_of(make_adapter(options.method, **options.settings).init(source.spec))
+    defaults = {}
+    if "id_score" in known and (options.threshold is not None or options.class_thresholds):
+        # Every track that is shown gets an id, and no other.
+        threshold = known["confident_score"] if options.threshold is None else options.threshold
+        defaults["id_score"] = max(min([threshold, *options.class_thresholds.values()]), 1e-6)
+    if earlier and earlier.method == options.method:
+        taken = {k: v for k, v in earlier.settings.items() if k not in earlier.given_settings}
+        defaults |= {k: v for k, v in upgraded_settings(taken, known).items() if k in known}
     return make_adapter(options.method, **defaults | options.settings)
 
 

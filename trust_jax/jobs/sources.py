@@ -24,6 +24,7 @@ from trust_jax.iterators import prefetch
 from trust_jax.jobs.signals import between_frames
 from trust_jax.options import DetectOptions, DetectorOptions
 from trust_jax.types import (
+    GRADED,
     MODERATE,
     SATURATING,
     Adapter,
@@ -41,7 +42,7 @@ Images = Iterator[tuple[float, Image]]
 Described = tuple[tuple[int, int] | None, str | None]
 """A frame's width and height, and the name of its file, as far as they are known."""
 
-_SCALES: dict[Any, Any] = {"saturating": SATURATING, "moderate": MODERATE}
+_SCALES: dict[Any, Any] = {"saturating": SATURATING, "graded": GRADED, "moderate": MODERATE}
 
 
 class Step(NamedTuple):

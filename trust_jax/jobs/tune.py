@@ -142,6 +142,11 @@ def _search(
     """Returns the best changes found, and each video's score before and after them."""
     state = _adapter(options, {}).init(benchmark.specs[0])
     ranges = search_ranges(state, options.search)
+    if not options.search and options.metric in METRICS and len(ranges) > 1:
+        # It is also the threshold from which boxes are shown, which mAP takes no notice of.
+        ranges.pop("confident_score", None)
+    if options.metric == "hota" and "max_tracks" not in settings_of(state):
+        raise InputError("HOTA scores tracks, and this method has none. Choose another --metric.")
     start = {name: settings_of(state)[name] for name in ranges}
     space = {name: _distribution(*ranges[name], value) for name, value in start.items()}
 
@@ -185,7 +190,7 @@ def _scores(
     benchmark: Benchmark, changes: list[dict[str, float]], options: TuneOptions
 ) -> np.ndarray:
     adapters = [_adapter(options, change) for change in changes]
-    scores = benchmark.sweep(adapters)[..., METRICS.index(options.metric)]
+    scores = benchmark.sweep(adapters, [options.metric])[..., 0]
     if np.isnan(scores).all():
         names = ", ".join(video.name for video in benchmark.videos)
         raise InputError(f"No requested class has a labelled object in {names}.")

@@ -115,9 +115,8 @@ def state(stored: Mapping[str, Any], version: int, expected: Mapping[str, Any]) 
         values = {name.rpartition(".")[2]: parts.pop(name).read().tolist() for name in names}
         if "nms_iou" in values:
             values |= _detection_static(static)
-            if "miss_doubt" in values:  # The settings that trust_plus has gained since.
-                shape = np.shape(values["nms_iou"])
-                values |= {"match_bias": np.zeros(shape), "contrast_penalty": np.full(shape, 2.0)}
+            if "miss_doubt" in values:  # trust_plus has gained a setting since.
+                values["match_bias"] = np.zeros(np.shape(values["nms_iou"]))
             parts = _with_detection_layout(parts, place.removesuffix(".settings"), expected)
         elif "teacher_decay" in values:
             choices = itertools.dropwhile(lambda value: value not in ("off", "on"), static)
@@ -186,6 +185,7 @@ def _with_new_tracker(
     fresh = {
         f"{tracker}.continuity": 1,
         f"{tracker}.image_size": 0,
+        f"{tracker}.stride": 0,
         f"{rescoring}.extent": [0, 0, 1, 1],
     }
     for name in fresh.keys() & expected.keys():

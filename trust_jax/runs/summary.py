@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from trust_jax.data.class_names import abridged
 from trust_jax.data.growing_array import open_records, read_blocks
@@ -22,6 +22,7 @@ VERSION = 1
 TRACKS, SUMMARY, PLOT = FILES = "tracks.csv", "summary.json", "summary.png"
 
 _CURVE_POINTS, _MAX_BARS, _MAX_NAME_LENGTH = 300, 15, 24
+_CONFIRMING_FRAMES = 3
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _TALLY = np.dtype(
     [
@@ -31,6 +32,8 @@ _TALLY = np.dtype(
         ("last", "i4"),
         ("frames", "i4"),
         ("total_score", "f8"),
+        ("first_centre", "f8", 2),
+        ("last_centre", "f8", 2),
     ]
 )
 
@@ -41,23 +44,25 @@ def write_summary(claim: Callable[[str], Path], folder: Path, run: DetectManifes
     tracks = _tracks(results.shown(b[b["track_id"] >= 0], run.thresholds) for b in blocks)
     times = open_records(folder / results.TIMELINE, results.MOMENT)["time"]
     first, last = times[tracks["first"]], times[tracks["last"]]
+    # Where no track lasts that long, as in a folder of photographs, the longest there are count.
+    confirmed = tracks["frames"] >= min(_CONFIRMING_FRAMES, tracks["frames"].max(initial=0))
     classes = {
         names[label]: {
             "tracks": int(own.sum()),
             "first_time": float(first[own].min()),
             "last_time": float(last[own].max()),
         }
-        for label in np.unique(tracks["label"]).tolist()
-        for own in [tracks["label"] == label]
+        for label in np.unique(tracks["label"][confirmed]).tolist()
+        for own in [confirmed & (tracks["label"] == label)]
     }
     summary = {
         "version": VERSION,
         "frames": run.frames,
-        "tracks": len(tracks),
+        "tracks": int(confirmed.sum()),
         "per_class": dict(sorted(classes.items(), key=lambda item: -item[1]["tracks"])),
         "confidence": _confidence(folder, run.frames),
     }
-    _write_tracks(claim(TRACKS), tracks, names, first, last)
+    _write_tracks(claim(TRACKS), tracks, names, first, last, confirmed)
     write_json(claim(SUMMARY), summary)
     # Among the input's own frames, the plot would be read as one more.
     if os.path.realpath(run.input) != os.path.realpath(folder):
@@ -81,6 +86,7 @@ def _tracks(blocks: Iterator[np.ndarray]) -> np.ndarray:
         rows["track_id"], rows["label"] = boxes["track_id"], boxes["label"]
         rows["first"] = rows["last"] = boxes["frame"]
         rows["total_score"] = boxes["score"]
+        rows["first_centre"] = rows["last_centre"] = boxes["box"].reshape(-1, 2, 2).mean(axis=1)
         parts.append(_by_track_and_class(rows))
     pairs = _by_track_and_class(np.concatenate(parts))
     pairs = pairs[np.lexsort((-pairs["frames"], pairs["track_id"]))]
@@ -100,6 +106,10 @@ def _merged(rows: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
     rules = {"first": np.minimum, "last": np.maximum, "frames": np.add, "total_score": np.add}
     for name, rule in rules.items():
         merged[name] = rule.reduceat(rows[name], starts)
+    group = np.searchsorted(sorted_keys[starts], sorted_keys)
+    for end in "first", "last":
+        own = rows[end] == merged[end][group]
+        merged[f"{end}_centre"][group[own]] = rows[f"{end}_centre"][own]
     return merged
 
 
@@ -124,6 +134,7 @@ def _write_tracks(
     names: list[str],
     first: Float[np.ndarray, " tracks"],
     last: Float[np.ndarray, " tracks"],
+    confirmed: Bool[np.ndarray, " tracks"],
 ) -> None:
     columns = {
         "track_id": tracks["track_id"],
@@ -134,6 +145,12 @@ def _write_tracks(
         "last_frame": tracks["last"],
         "frames": tracks["frames"],
         "mean_score": (tracks["total_score"] / tracks["frames"]).round(4),
+        "confirmed": confirmed.astype(int),
+        **{
+            f"{end}_{axis}": tracks[f"{end}_centre"][:, index].round(1)
+            for end in ("first", "last")
+            for index, axis in enumerate("xy")
+        },
     }
     with atomic_write(path) as file:
         # The byte order mark tells Excel that the names are UTF-8.

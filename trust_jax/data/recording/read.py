@@ -268,7 +268,7 @@ def _build(arrays: Mapping[str, npz.AnyArray], scale: ScoreScale | None, source:
     if (wrong := ~np.isfinite(embeddings).all(axis=1)).any():
         raise InputError(f"{source}: the embedding of {names[wrong.argmax()]!r} is not finite.")
 
-    best_scores = _best_scores(rows["scores"], source)
+    guessed = _guess_scale(rows["scores"], source)
     # A sample is enough to tell logits from probabilities, and this array can be huge.
     sample = min(frames, _CHECK_BLOCK_VALUES // (queries * len(names)) + 1)
     for block in npz.blocks(rows["class_probs"], max(sample, 1), 0, sample):
@@ -281,7 +281,7 @@ def _build(arrays: Mapping[str, npz.AnyArray], scale: ScoreScale | None, source:
         return {name: _plain(arrays[name])[0] for name in names if name in arrays}
 
     return Recording(
-        spec=DetectorSpec(names, queries, dim, scale or _guess_scale(best_scores)),
+        spec=DetectorSpec(names, queries, dim, scale or guessed),
         fps=fps.item(),
         origin=Origin(**noted(Origin._fields)),
         times=times,
@@ -326,17 +326,16 @@ def _class_names(array: npz.AnyArray, source: str) -> tuple[str, ...]:
     return names
 
 
-def _best_scores(scores: npz.AnyArray, source: str) -> Float[np.ndarray, " frames"]:
+def _guess_scale(scores: npz.AnyArray, source: str) -> ScoreScale:
+    """Checks the scores, and tells their kind from the frames' best and from how the rest lie."""
     frames, queries = scores.shape
-    best = [np.zeros(0)]
+    best, likely, high = [np.zeros(0)], 0, 0
     for block in npz.blocks(scores, _CHECK_BLOCK_VALUES // queries, 0, frames):
         schema.check_range("scores", block, source)
         best.append(block.max(axis=1, where=np.isfinite(block), initial=0))
-    return np.concatenate(best)
-
-
-def _guess_scale(best_scores: Float[np.ndarray, " frames"]) -> ScoreScale:
-    """A softmax detector is nearly certain of something in a good share of the frames."""
-    seen = best_scores[best_scores > 0]
-    saturates = seen.size and np.float32(np.quantile(seen, 0.75)) >= np.float32(0.9)
-    return SATURATING if saturates else MODERATE
+        likely, high = likely + np.sum(block >= 0.25), high + np.sum(block >= SATURATING.confident)
+    seen = np.concatenate(best)
+    top = round(float(np.quantile(seen[seen > 0], 0.75)), 6) if seen.any() else 0
+    if top >= 0.96 or (top >= 0.9 and 2 * high >= likely):
+        return SATURATING
+    return GRADED if top >= 0.8 else MODERATE

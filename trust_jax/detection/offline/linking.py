@@ -24,30 +24,30 @@ from trust_jax.filters.running import RunningMean
 Indices = Int[np.ndarray, " n"]
 
 MODEL = MatchModel(
-    error_growth=2.8,
-    jitter=0.012,
+    error_growth=3.1,
+    jitter=0.0079,
     speed_error=0.27,
-    drift=0.038,
-    first_drift=(0.44, 0.11),
-    freedom=4.7,
-    bias=8.9,
-    each_error=(0.57, 0.73, 0.4, 0.73),
-    joint_error=0.74,
-    vagueness=0.31,
+    drift=0.029,
+    first_drift=(0.41, 0.059),
+    freedom=5.4,
+    bias=8.7,
+    each_error=(0.92, 0.82, 0.23, 0.6),
+    joint_error=0.41,
+    vagueness=0.26,
     overlap=3.4,
     distance=0.56,
-    logit_change=0.54,
+    logit_change=0.95,
     other_class=1.6,
 )
 _ROUNDS = 2
 _TRACKS_AT_ONCE = 64
-_CUT_IOU = 0.36
-_MAX_GAP_SECONDS, _MAX_DISTANCE = 2.5, 8  # The distance is in widths.
-_MEAN_SECONDS = 0.52
-_DAMPING = np.array([[1.0], [3.0], [3.0], [3.0]])  # Per second of a gap.
-_TURN_PENALTY, _TURN_SECONDS = 0.2, 0.091
-_GAP_PENALTY, _SHORTNESS_PENALTY, _STRENGTH_WEIGHT = 0.52, 0.53, 0.66
-_TRACKER_BONUS = 2.3  # For a link that the tracker made.
+_CUT_IOU = 0.39
+_MAX_GAP_SECONDS, _MAX_DISTANCE = 2.2, 8  # The distance is in widths.
+_MEAN_SECONDS = 0.67
+_DAMPING = np.array([[0.54], [3.6], [3.6], [3.6]])  # Per second of a gap.
+_TURN_PENALTY, _TURN_SECONDS = 0.14, 0.031
+_GAP_PENALTY, _SHORTNESS_PENALTY, _STRENGTH_WEIGHT = 0.56, 0.75, 1.2
+_TRACKER_BONUS = 1.2  # For a link that the tracker made.
 
 
 class Boxes(NamedTuple):

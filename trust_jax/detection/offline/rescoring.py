@@ -20,15 +20,15 @@ MAX_REACH_SECONDS = 1.2
 """How far a track extends beyond its first and last boxes, into frames that were skipped."""
 
 _REACH_SECONDS = 0.6  # How far it extends into frames in which it was missed.
-_AGREEMENT_SECONDS, _LONG_SECONDS = 0.49, 4.0
-_LONG_WEIGHT, _RISE_WEIGHT = 0.41, 0.14
+_AGREEMENT_SECONDS, _LONG_SECONDS = 0.66, 3.8
+_LONG_WEIGHT, _RISE_WEIGHT = 0.45, 0.17
 _FULL_AGREEMENT = 0.84
-_SPARSITY_PENALTY = 0.12  # Times the share of nearby frames in which the track was missed.
-_EXTENSION_PENALTY = 1.0  # Before the first box and after the last.
-_OUTSIDE_PENALTY = 1.8  # Times the share of a filled-in box that is outside the image.
-_MAX_FILLED_LOGIT = 3.4
+_SPARSITY_PENALTY = 0.13  # Times the share of nearby frames in which the track was missed.
+_EXTENSION_PENALTY = 0.87  # Before the first box and after the last.
+_OUTSIDE_PENALTY = 1.6  # Times the share of a filled-in box that is outside the image.
+_MAX_FILLED_LOGIT = 3.0
 # With hindsight, these factors apply to the settings of the causal pass.
-_HISTORY_FACTOR, _DISAGREEMENT_FACTOR, _IDLE_FACTOR = 0.74, 1.8, 0.31
+_HISTORY_FACTOR, _DISAGREEMENT_FACTOR, _IDLE_FACTOR = 0.54, 1.9, 0.37
 _SHOT_SECONDS = 50.0  # A cut counts as this long a wait, so that no mean reaches across it.
 
 
@@ -80,7 +80,9 @@ def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spread: Ar
     logit = jnp.where(gap > 0, jnp.minimum(logit, _MAX_FILLED_LOGIT), logit)
     scores = jax.nn.sigmoid(logit - spread * penalty)
     # Past a track's ends the detector saw nothing, so those boxes stay under the threshold.
-    scores *= jnp.where(extended, settings["confident_score"] * scale.fading(gap, _REACH_SECONDS), 1)
+    scores *= jnp.where(
+        extended, settings["confident_score"] * scale.fading(gap, _REACH_SECONDS), 1
+    )
 
     elapsed = jnp.minimum(*_missed_for(seen, jnp.ones_like(frames.observed), times))
     filled = (inside > 0) & (elapsed <= jnp.where(one_sided, MAX_REACH_SECONDS, _LONG_SECONDS))

@@ -11,15 +11,15 @@ from trust_jax.filters.arrays import TINY
 VOTERS = 12
 """How many of the best boxes and tracks vote on the camera's motion."""
 
-FIRST_CONTINUITY = 0.65
-"""So that two frames with nothing in common are already taken for photographs."""
+FIRST_CONTINUITY = 0.5
+"""Undecided: the second frame starts to tell a video from unrelated photographs."""
 
 _PROPOSERS = 4  # Only the motions that this many boxes suggest are voted on.
 _VOTE_RADIUS = 0.3  # Of a box's size.
 _MAX_ZOOM = 4 / 3
-_OUTLIER = 6.4  # In variances.
-_SIGNIFICANCE = 1.4  # The James-Stein shrinkage, in variances of the mean.
-_STILLNESS_PRIOR = 1.1  # The prior of no shift counts as this many boxes.
+_OUTLIER = 9.8  # In variances.
+_SIGNIFICANCE = 2.0  # The James-Stein shrinkage, in variances of the mean.
+_STILLNESS_PRIOR = 0.6  # The prior of no shift counts as this many boxes.
 _CONTINUITY_RATE = 0.3
 
 
@@ -50,7 +50,7 @@ def coarse_motion(
         for i in range(2)
     )
     support = jnp.sum(voting * jnp.maximum(1 - distance / _VOTE_RADIUS**2, 0), axis=-1)
-    best = jnp.where(support.max() > 2 * support[0] + 1.5, jnp.argmax(support), 0)
+    best = jnp.where(support.max() > jnp.maximum(1.5 * support[0] + 1, 2), jnp.argmax(support), 0)
     return zoom[best], pan[best] + (1 - zoom[best]) * image_size / 2
 
 
@@ -98,7 +98,7 @@ def detect_cut(
     counts = jnp.stack([expected.sum(), confident.sum()])
     kept = jnp.stack([jnp.sum(expected & continued), jnp.sum(confident & known)])
     replaced, comparable = jnp.where(3 * kept <= counts, counts, 0), counts.all()
-    share = jnp.max(kept / jnp.maximum(counts, 1))
+    share = kept.sum() / jnp.maximum(counts.sum(), 1)
     continuity += comparable * _CONTINUITY_RATE * (share - continuity)
     certain = (replaced.all() & (replaced.sum() >= 4)) | (comparable & (continuity < 0.5))
     return Cut(certain | replaced.all() | (replaced.sum() >= 3), certain, continuity)

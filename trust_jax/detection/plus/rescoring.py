@@ -24,29 +24,29 @@ from trust_jax.filters.running import RunningMean
 from trust_jax.settings import number
 from trust_jax.types import Detections, DetectorSpec
 
-CROWDED_IOU, SAME_OBJECT_IOU = 0.4, 0.84
-"""A track that overlaps a stronger one is penalised from the first, and a duplicate at the last."""
+SAME_OBJECT_IOU = 0.84
+"""A track that overlaps a stronger one by more is a duplicate, as it can be after filtering."""
 
 MIN_FILTERED_IOU = 0.5
 """A filtered box that overlaps the detector's less than this gives way to it."""
 
-_FULL_AGREEMENT = 0.77  # A track whose predictions overlap its boxes this well has no penalty.
+_FULL_AGREEMENT = 0.81  # A track whose predictions overlap its boxes this well has no penalty.
+_AGREEMENT_PRIOR = 0.5  # In boxes that agree fully.
 _SPREAD_SECONDS = 10.0
-_RISE_WEIGHT, _DIP_WEIGHT = 0.61, 0.035
-_CROWDING_PENALTY = 0.83
-_UNCERTAINTY_PENALTY = 2.5
+_RISE_WEIGHT, _DIP_WEIGHT = 0.67, 0.17
+_UNCERTAINTY_PENALTY = 3.1
 _OCCLUSION_EXCUSE = 0.67  # The share of `idle_penalty` that a track behind another is spared.
-_MAX_COASTING_LOGIT = 4.0
+_MAX_COASTING_LOGIT = 3.1
 _MIN_COASTING_HITS = 3
 _MAX_SKIPPED_SECONDS = 1.2  # How long tracks are output while the detector skips frames.
 
 
 class PlusRescoringSettings(PlusTrackerSettings):
     id_score: float = number(0.0)  # A track gets its id once it scores this; 0: confident_score.
-    history_seconds: float = number(0.5, within=(1e-3, 1e3), search=(0.2, 2))
-    disagreement_penalty: float = number(2.1, within=(0, 100), search=(0, 4))
-    miss_penalty: float = number(0.32, within=(0, 100), search=(0, 2))  # Divided by the hits.
-    idle_penalty: float = number(2.4, within=(0, 100), search=(0, 8))  # Per second.
+    history_seconds: float = number(0.77, within=(1e-3, 1e3), search=(0.2, 2))
+    disagreement_penalty: float = number(2.0, within=(0, 100), search=(0, 4))
+    miss_penalty: float = number(0.0, within=(0, 100), search=(0, 2))
+    idle_penalty: float = number(1.3, within=(0, 100), search=(0, 8))  # Per second.
     coast_seconds: float = number(1.0, within=(0, 1e3))
 
 
@@ -82,7 +82,7 @@ def _update(history: History, context: Context[PlusRescoringSettings]) -> Histor
     logits, kept = scale.to_logit(trace.scores), old * jnp.exp(-seconds / settings.history_seconds)
     reached = jnp.vstack([history.extent, trace.boxes / jnp.tile(trace.image_size, 2)])
     return history._replace(
-        logit=history.logit.add(logits, jnp.sqrt(trace.scores), kept),
+        logit=history.logit.add(logits, trace.scores, kept),
         agreement=history.agreement.add(fit.overlap, tracks.seen, kept),
         latest_logit=jnp.where(tracks.seen, logits, history.latest_logit),
         hidden=~tracks.seen & (history.hidden | fit.gone),
@@ -104,8 +104,9 @@ def _scores(history: History, placed: boxes.Boxes, context: Context) -> Values:
     # The score follows a rise more than a dip: occlusion and blur cause dips in true objects.
     change = history.latest_logit - history.logit.mean
     logit = history.logit.mean + jnp.where(change > 0, _RISE_WEIGHT, _DIP_WEIGHT) * change
-    agreement = history.agreement.add(1, 0.5, 1).mean  # Half a box of doubt for short tracks.
-    logit -= spread * settings.disagreement_penalty * jnp.maximum(_FULL_AGREEMENT - agreement, 0)
+    agreement = history.agreement.add(1, _AGREEMENT_PRIOR, 1).mean
+    doubt = spread * settings.disagreement_penalty * jnp.maximum(_FULL_AGREEMENT - agreement, 0)
+    logit -= doubt
 
     # Rows are the tracks in front: those with a box, and stronger unless the column has none.
     in_front = tracks.seen[:, None] & (~tracks.seen | (logit[:, None] > logit))
@@ -113,18 +114,17 @@ def _scores(history: History, placed: boxes.Boxes, context: Context) -> Values:
     crowding = jnp.max(shared / (area[:, None] + area - shared), axis=0)
     covered = jnp.max(shared * jnp.minimum(given / settings.score_ceiling, 1)[:, None], 0) / area
 
-    penalty = jnp.where(
-        missed,
-        settings.miss_penalty / jnp.maximum(tracks.hits, 1)
-        + settings.idle_penalty * tracks.idle * (1 - _OCCLUSION_EXCUSE * covered)
-        + _UNCERTAINTY_PENALTY * fit.uncertainty,
-        _CROWDING_PENALTY * jnp.maximum(crowding - CROWDED_IOU, 0),
-    )
-    logit = jnp.where(missed, jnp.minimum(logit, _MAX_COASTING_LOGIT), logit)
-    scores = jax.nn.sigmoid(logit - spread * penalty)
+    penalty = settings.miss_penalty + _UNCERTAINTY_PENALTY * fit.uncertainty
+    penalty += settings.idle_penalty * tracks.idle * (1 - _OCCLUSION_EXCUSE * covered)
+    coasting = jnp.minimum(logit, _MAX_COASTING_LOGIT) - spread * penalty
+    scores = jax.nn.sigmoid(jnp.where(missed, coasting, logit))
     scores *= scale.fading(tracks.idle, settings.coast_seconds)
     # A track too short to have a velocity would leave a trail, so it coasts under the threshold.
     scores *= jnp.where(missed & (tracks.hits < _MIN_COASTING_HITS), settings.confident_score, 1)
+    # Disagreement decides whether a track is shown, but says little of its rank.
+    ranked = scores / (scores + (1 - scores) * jnp.exp(-doubt) + TINY)
+    withheld = jnp.minimum(ranked, settings.confident_score * (0.9 + 0.1 * ranked))
+    scores = jnp.where(scores >= settings.confident_score, ranked, jnp.maximum(withheld, scores))
     scores *= jnp.where(crowding > SAME_OBJECT_IOU, settings.duplicate_weight, 1)
     least = scale.least_score(given, settings.confident_score, settings.score_ceiling)
     return jnp.maximum(scores, least)

@@ -26,31 +26,32 @@ from trust_jax.settings import number
 from trust_jax.types import Detections, DetectorSpec
 
 MODEL = MatchModel(
-    error_growth=3.0,
-    jitter=0.011,
-    speed_error=0.4,
-    drift=0.032,
-    first_drift=(0.79, 0.18),
-    freedom=11.0,
-    bias=7.0,
-    each_error=(0.9, 0.55, 0.22, 1.4),
-    joint_error=1.1,
-    vagueness=0.059,
-    overlap=3.8,
-    distance=0.97,
-    logit_change=0.82,
-    other_class=1.8,
+    error_growth=1.5,
+    jitter=0.01,
+    speed_error=0.46,
+    drift=0.017,
+    first_drift=(0.45, 0.2),
+    freedom=15.0,
+    bias=8.4,
+    each_error=(0.39, 1.4, 0.0, 1.2),
+    joint_error=1.4,
+    vagueness=0.0,
+    overlap=4.4,
+    distance=1.7,
+    logit_change=1.3,
+    other_class=2.4,
 )
-_STRENGTH_WEIGHT = 0.76
+_STRENGTH_WEIGHT = 1.4
 _FAINT = 0.02  # Strengths under this count as alike.
-_DAMPING = np.array([[0.29], [1.9], [4.7], [4.7]], np.float32)  # Per second while missed.
-_STRENGTH_SECONDS, _LOGIT_SECONDS = 0.76, 0.2
-_LOGIT_FADING = 0.78  # Per second: a missed track's last score says less and less.
-_PRIORITY_HITS, _PRIORITY_FADING = 14.0, 0.32
-_PATIENCE_HITS, _PATIENCE_POWER = 15.0, 0.76
-_MIN_BIRTH_STRENGTH = 0.12
+_DAMPING = np.array([[0.36], [1.8], [2.3], [2.3]], np.float32)  # Per second while missed.
+_STRENGTH_SECONDS, _LOGIT_SECONDS = 0.48, 0.59
+_LOGIT_FADING = 0.86  # Per second: a missed track's last score says less and less.
+_PRIORITY_HITS, _PRIORITY_FADING = 19.0, 0.16
+_PATIENCE_HITS, _PATIENCE_POWER = 7.5, 0.5
+_MIN_BIRTH_STRENGTH = 0.16
 _RESERVED_SLOTS = 0.2  # The share of the slots that only confident boxes may take.
-_FIRST_LEAP, _LEAP_STEPS = 5, 2.5  # A fast object's reach: in its sizes, and then in its own steps.
+_FIRST_LEAP, _LEAP_STRIDES = 5, 2.5  # A fast object's reach: in its sizes, then in its strides.
+_LEAP_IOU = 0.2  # Under this overlap with its prediction, a box restarts its track's motion.
 _LEAVING_SPEED = 0.2  # Box sizes a second.
 _LEAVING_SECONDS = 0.15  # How long a missed track may take to move out through the edge.
 
@@ -58,9 +59,8 @@ _LEAVING_SECONDS = 0.15  # How long a missed track may take to move out through 
 class PlusTrackerSettings(SlotSettings, CeilingSettings):
     track_seconds: float = number(5.0, within=(0, 1e3), search=(1, 8))
     match_bias: float = number(0.0, within=(-100, 100), search=(-3, 3))
-    contrast_penalty: float = number(2.1, within=(0, 100), search=(0, 4))
     camera_weight: float = number(1.0)
-    class_seconds: float = number(2.1, within=(1e-3, 1e3), search=(0.5, 5))
+    class_seconds: float = number(2.0, within=(1e-3, 1e3), search=(0.5, 5))
 
 
 class PlusTrackerState(NamedTuple):
@@ -69,6 +69,7 @@ class PlusTrackerState(NamedTuple):
     strength: RunningMean
     logit: Float[Array, " tracks"]  # Of the last few scores.
     votes: Float[Array, "tracks classes"]
+    stride: Float[Array, " tracks"]  # The longest of its last few steps, in box sizes.
     continuity: Float[Array, ""]
     image_size: Float[Array, " 2"]  # The last observed frame's; 0 before any.
 
@@ -98,6 +99,7 @@ def _init(spec: DetectorSpec, settings: PlusTrackerSettings) -> PlusTrackerState
         strength=RunningMean(zeros, zeros),
         logit=zeros,
         votes=jnp.zeros((settings.max_tracks, spec.num_classes)),
+        stride=zeros,
         continuity=jnp.array(camera_motion.FIRST_CONTINUITY),
         image_size=jnp.zeros(2),
     )
@@ -134,8 +136,8 @@ def _step(
     expected = clock.observed & believed & (slots.idle == 0)
     zoom, shift = _camera_motion(known, expected, slots.hits, variance, offered, context)
     known = known._replace(boxes=zoom * known.boxes + jnp.tile(shift, 2))
-    steps = jnp.hypot(*speed[:2]) * clock.observed_interval
-    leap = expected * jnp.where(slots.hits < 2, _FIRST_LEAP, _LEAP_STEPS * steps)
+    stride = jnp.maximum(jnp.hypot(*speed[:2]) * clock.observed_interval, 0.7 * state.stride)
+    leap = expected * jnp.where(slots.hits < 2, _FIRST_LEAP, 1 + _LEAP_STRIDES * stride)
     matched = assign(_gains(known, slots, variance, leap, offered, settings))
 
     # End tracks at a cut. Some clutter always matches, so only a partner of like strength counts.
@@ -152,14 +154,17 @@ def _step(
     )
 
     own = _Boxes._make(take(field, tracks.candidates) for field in offered)
-    state = state._replace(slots=slots, motion=motion.warp(jnp.full(2, zoom), shift))
-    state = _update(state, own, tracks, context)._replace(
-        continuity=cut.continuity, image_size=size
+    overlap = boxes.iou(known.boxes, own.boxes)
+    leapt = expected & own.confident & (overlap < _LEAP_IOU)
+    motion = motion.warp(jnp.full(2, zoom), shift)
+    motion = motion.redirected(boxes.to_coordinates(own.boxes), leapt, clock.observed_interval)
+    state = _update(state._replace(slots=slots, motion=motion), own, tracks, context)._replace(
+        stride=jnp.where(tracks.born, 0, stride), continuity=cut.continuity, image_size=size
     )
     filtered = boxes.from_coordinates(state.motion.position)
     fit = TrackFit(
         # A new track had no prediction. That counts against it, except at the start of a shot.
-        overlap=jnp.where(tracks.born, new_shot, boxes.iou(known.boxes, own.boxes)),
+        overlap=jnp.where(tracks.born, new_shot, overlap),
         uncertainty=jnp.sqrt(variance[0] + variance[1]),
         gone=cut.possible | (clock.observed & _has_left(state, filtered)),
         class_probs=to_simplex(state.votes),
@@ -218,9 +223,8 @@ def _gains(
     overlap = boxes.iou(track.boxes, offered.boxes)
     same_class = einsum("tk,ck->tc", known.class_probs, offered.class_probs)
     change = logit_change(track.logit, offered.logit) / (1 + _LOGIT_FADING * idle)
-    had, has = jnp.log(track.strength + _FAINT), jnp.log(offered.strength + _FAINT)
     gain = MODEL.gain(squares, variance[..., None], overlap, change, same_class)
-    gain += settings.match_bias + _STRENGTH_WEIGHT * has - settings.contrast_penalty * abs(had - has)
+    gain += settings.match_bias + _STRENGTH_WEIGHT * jnp.log(offered.strength + _FAINT)
 
     # A label may flicker in place. Elsewhere, or after a gap, another class is another object.
     gain = jnp.where((same_class < 0.1) & (overlap < 0.6 + 0.4 * idle), 0, gain)
