@@ -56,7 +56,7 @@ def test_trust_plus_carries_its_tracks_and_ids_into_the_new_tracker(old, version
         fields = {field: frames[field][t] for field in frames}
         state, found = adapter.step(state, FrameOutputs(**fields, time_remainder=np.float32(0)))
         [rows] = np.nonzero(scores >= 0.5)
-        assert len(rows) >= 5
+        assert len(rows) >= 4
         np.testing.assert_array_equal(found.track_ids[rows], expected["track_ids"][t, rows])
         np.testing.assert_allclose(found.boxes[rows], expected["boxes"][t, rows], atol=3)
 

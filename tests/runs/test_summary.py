@@ -22,7 +22,7 @@ def summarised(folder, frames):
     steps = []
     for frame in range(frames):
         scores, queries = np.float32(rng.uniform(0.1, 1, 4)), np.array([0, 1, 2, -1])
-        ids = np.array([-1, 0, 1 + frame // 7, 100 + frame // 20])
+        ids = np.array([-1, 0, 1 + frame // 4, 100 + frame // 20])
         labels = np.where(rng.random(4) < 0.8, ids % 3, 0)
         found = Detections(
             frame + np.tile([0.0, 2, 4, 10], (4, 1)), scores, labels, None, ids, queries, scores > 0

@@ -27,7 +27,7 @@ VELOCITY_NOISE = np.outer([1, 30, 900, 27_000], [1, 1, 4, 4]).astype(np.float32)
 # The exponent gives each model the same start on its own time scale, noise ** (-1/3).
 START_VELOCITY_VARIANCE = 7 * VELOCITY_NOISE ** (2 / 3)
 
-NOISE_POWER = 2.8
+NOISE_POWER = 3.0
 
 _FILTER_SECONDS, _SMOOTHER_SECONDS = 1.0, 2.0  # How long a model's errors count against it.
 _MAX_ERROR = 0.1  # One wrong match must not decide the model.

@@ -25,7 +25,7 @@ Indices = Int[np.ndarray, " n"]
 
 MODEL = MatchModel(
     error_growth=3.1,
-    jitter=0.0079,
+    jitter=0.0078,
     speed_error=0.27,
     drift=0.029,
     first_drift=(0.41, 0.059),

@@ -28,7 +28,7 @@ _EXTENSION_PENALTY = 0.87  # Before the first box and after the last.
 _OUTSIDE_PENALTY = 1.6  # Times the share of a filled-in box that is outside the image.
 _MAX_FILLED_LOGIT = 3.0
 # With hindsight, these factors apply to the settings of the causal pass.
-_HISTORY_FACTOR, _DISAGREEMENT_FACTOR, _IDLE_FACTOR = 0.54, 1.9, 0.37
+_HISTORY_FACTOR, _DISAGREEMENT_FACTOR, _IDLE_FACTOR = 0.65, 1.9, 0.33
 _SHOT_SECONDS = 50.0  # A cut counts as this long a wait, so that no mean reaches across it.
 
 

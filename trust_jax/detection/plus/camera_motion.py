@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from trust_jax.detection import boxes
-from trust_jax.filters.arrays import TINY
+from trust_jax.filters.arrays import TINY, select
 
 VOTERS = 12
 """How many of the best boxes and tracks vote on the camera's motion."""
@@ -17,9 +18,9 @@ FIRST_CONTINUITY = 0.5
 _PROPOSERS = 4  # Only the motions that this many boxes suggest are voted on.
 _VOTE_RADIUS = 0.3  # Of a box's size.
 _MAX_ZOOM = 4 / 3
-_OUTLIER = 9.8  # In variances.
-_SIGNIFICANCE = 2.0  # The James-Stein shrinkage, in variances of the mean.
-_STILLNESS_PRIOR = 0.6  # The prior of no shift counts as this many boxes.
+_OUTLIER = 9.3  # In variances.
+_SIGNIFICANCE = 1.7  # The James-Stein shrinkage, in variances of the mean.
+_STILLNESS_PRIOR = 0.61  # The prior of no shift counts as this many boxes.
 _CONTINUITY_RATE = 0.3
 
 
@@ -35,23 +36,35 @@ def coarse_motion(
     Every pairing of a box with a track proposes a pan, and a zoom about the image's centre.
     """
     start, end = (boxes.centres(each) - image_size / 2 for each in (predicted, found))
-    pans = (end[:_PROPOSERS, None] - start).reshape(-1, 2)
-    zooms = jnp.sum(end[:_PROPOSERS, None] * start, -1) / (jnp.sum(start**2, -1) + TINY)
-    zooms = jnp.clip(zooms.ravel(), 1 / _MAX_ZOOM, _MAX_ZOOM)
-    zoom = jnp.concatenate([jnp.ones(1 + len(pans)), zooms])
-    pan = jnp.pad(pans, ((1, len(zooms)), (0, 0)))
-
     box, track = jnp.indices((len(found), len(predicted))).reshape(2, -1)
     size = boxes.sizes(found)[box] + TINY
     alike = jnp.abs(jnp.log(boxes.sizes(predicted)[track] / size)) < jnp.log(_MAX_ZOOM)
     voting = alike.all(axis=-1) & found_valid[box] & predicted_valid[track]
-    distance = sum(
-        ((zoom[:, None] * start[track, i] + pan[:, i, None] - end[box, i]) / size[:, i]) ** 2
-        for i in range(2)
-    )
-    support = jnp.sum(voting * jnp.maximum(1 - distance / _VOTE_RADIUS**2, 0), axis=-1)
-    best = jnp.where(support.max() > jnp.maximum(1.5 * support[0] + 1, 2), jnp.argmax(support), 0)
-    return zoom[best], pan[best] + (1 - zoom[best]) * image_size / 2
+
+    def support(zoom: Float[Array, " n"], pan: Float[Array, "n 2"]) -> Float[Array, " n"]:
+        distance = sum(
+            ((zoom[:, None] * start[track, i] + pan[:, i, None] - end[box, i]) / size[:, i]) ** 2
+            for i in range(2)
+        )
+        return jnp.sum(voting * jnp.maximum(1 - distance / _VOTE_RADIUS**2, 0), axis=-1)
+
+    still = jnp.ones(1, start.dtype), jnp.zeros((1, 2), start.dtype)
+    needed = jnp.maximum(1.5 * support(*still) + 1, 2)
+
+    def vote() -> tuple[Float[Array, " 1"], Float[Array, "1 2"]]:
+        pans = (end[:_PROPOSERS, None] - start).reshape(-1, 2)
+        zooms = jnp.sum(end[:_PROPOSERS, None] * start, -1) / (jnp.sum(start**2, -1) + TINY)
+        zooms = jnp.clip(zooms.ravel(), 1 / _MAX_ZOOM, _MAX_ZOOM)
+        zoom = jnp.pad(zooms, (len(pans), 0), constant_values=1)
+        pan = jnp.pad(pans, ((0, len(zooms)), (0, 0)))
+        votes = support(zoom, pan)
+        best = jnp.argmax(votes, keepdims=True)
+        return select(votes[best] > needed, (zoom[best], pan[best]), still)
+
+    # On most frames so many boxes are where they were expected that no proposal could win.
+    is_open = needed[0] < jnp.minimum(predicted_valid.sum(), found_valid.sum())
+    [zoom], [pan] = jax.lax.cond(is_open, vote, lambda: still)
+    return zoom, pan + (1 - zoom) * image_size / 2
 
 
 def fine_shift(

@@ -33,20 +33,20 @@ MIN_FILTERED_IOU = 0.5
 _FULL_AGREEMENT = 0.81  # A track whose predictions overlap its boxes this well has no penalty.
 _AGREEMENT_PRIOR = 0.5  # In boxes that agree fully.
 _SPREAD_SECONDS = 10.0
-_RISE_WEIGHT, _DIP_WEIGHT = 0.67, 0.17
-_UNCERTAINTY_PENALTY = 3.1
-_OCCLUSION_EXCUSE = 0.67  # The share of `idle_penalty` that a track behind another is spared.
-_MAX_COASTING_LOGIT = 3.1
+_RISE_WEIGHT, _DIP_WEIGHT = 0.68, 0.19
+_UNCERTAINTY_PENALTY = 2.7
+_OCCLUSION_EXCUSE = 0.63  # The share of `idle_penalty` that a track behind another is spared.
+_MAX_COASTING_LOGIT = 3.5
 _MIN_COASTING_HITS = 3
 _MAX_SKIPPED_SECONDS = 1.2  # How long tracks are output while the detector skips frames.
 
 
 class PlusRescoringSettings(PlusTrackerSettings):
     id_score: float = number(0.0)  # A track gets its id once it scores this; 0: confident_score.
-    history_seconds: float = number(0.77, within=(1e-3, 1e3), search=(0.2, 2))
-    disagreement_penalty: float = number(2.0, within=(0, 100), search=(0, 4))
+    history_seconds: float = number(0.63, within=(1e-3, 1e3), search=(0.2, 2))
+    disagreement_penalty: float = number(2.1, within=(0, 100), search=(0, 4))
     miss_penalty: float = number(0.0, within=(0, 100), search=(0, 2))
-    idle_penalty: float = number(1.3, within=(0, 100), search=(0, 8))  # Per second.
+    idle_penalty: float = number(1.5, within=(0, 100), search=(0, 8))  # Per second.
     coast_seconds: float = number(1.0, within=(0, 1e3))
 
 

@@ -26,29 +26,29 @@ from trust_jax.settings import number
 from trust_jax.types import Detections, DetectorSpec
 
 MODEL = MatchModel(
-    error_growth=1.5,
+    error_growth=1.2,
     jitter=0.01,
-    speed_error=0.46,
-    drift=0.017,
-    first_drift=(0.45, 0.2),
+    speed_error=0.63,
+    drift=0.022,
+    first_drift=(0.47, 0.18),
     freedom=15.0,
-    bias=8.4,
-    each_error=(0.39, 1.4, 0.0, 1.2),
-    joint_error=1.4,
+    bias=8.0,
+    each_error=(0.38, 1.5, 0.0, 1.2),
+    joint_error=1.5,
     vagueness=0.0,
-    overlap=4.4,
+    overlap=4.5,
     distance=1.7,
-    logit_change=1.3,
-    other_class=2.4,
+    logit_change=1.4,
+    other_class=1.9,
 )
-_STRENGTH_WEIGHT = 1.4
+_STRENGTH_WEIGHT = 1.3
 _FAINT = 0.02  # Strengths under this count as alike.
-_DAMPING = np.array([[0.36], [1.8], [2.3], [2.3]], np.float32)  # Per second while missed.
-_STRENGTH_SECONDS, _LOGIT_SECONDS = 0.48, 0.59
-_LOGIT_FADING = 0.86  # Per second: a missed track's last score says less and less.
-_PRIORITY_HITS, _PRIORITY_FADING = 19.0, 0.16
-_PATIENCE_HITS, _PATIENCE_POWER = 7.5, 0.5
-_MIN_BIRTH_STRENGTH = 0.16
+_DAMPING = np.array([[0.58], [2.0], [2.5], [2.5]], np.float32)  # Per second while missed.
+_STRENGTH_SECONDS, _LOGIT_SECONDS = 0.49, 0.64
+_LOGIT_FADING = 0.9  # Per second: a missed track's last score says less and less.
+_PRIORITY_HITS, _PRIORITY_FADING = 18.0, 0.2
+_PATIENCE_HITS, _PATIENCE_POWER = 7.2, 0.61
+_MIN_BIRTH_STRENGTH = 0.14
 _RESERVED_SLOTS = 0.2  # The share of the slots that only confident boxes may take.
 _FIRST_LEAP, _LEAP_STRIDES = 5, 2.5  # A fast object's reach: in its sizes, then in its strides.
 _LEAP_IOU = 0.2  # Under this overlap with its prediction, a box restarts its track's motion.
