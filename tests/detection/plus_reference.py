@@ -138,7 +138,13 @@ def score(track, tracks, spread, s):
 
 def follow(frames, dt, s):
     """Yields each frame's tracks as (query, id, class, score, *box), for scores of ceiling 1."""
-    tracks, pooled, pooled_weight, moments, next_id = [], np.zeros((4, 4)), 1e-10, np.zeros(3), 0
+    tracks, pooled, pooled_weight, moments, next_id = (
+        [],
+        np.zeros((4, 4)),
+        1e-10,
+        np.zeros((3, 3)),
+        0,
+    )
     reached = np.r_[0, 0, frames[0].image_size]
     for t, frame in enumerate(frames):
         boxes = []
@@ -176,8 +182,9 @@ def follow(frames, dt, s):
             track.idle += dt
             if track.box:
                 track.remember(track.box, dt, s)
-                moments += track.box.score * track.latest ** np.arange(3)
-        spread = np.sqrt(max(moments[2] / moments[0] - (moments[1] / moments[0]) ** 2, 0.75**2))
+                moments[track.votes.argmax()] += track.box.score * track.latest ** np.arange(3)
+        mean, square = (moments[:, 1:] / (moments[:, :1] + 1e-10)).T
+        spreads = np.sqrt(np.maximum(square - mean**2, 0.75**2))
         for track in tracks:
             placed = corners(track.belief(pooled / pooled_weight)[0])
             track.placed = np.clip(
@@ -188,12 +195,16 @@ def follow(frames, dt, s):
             mean = track.logits[0] / track.logits[1]
             change, prior = track.latest - mean, R._AGREEMENT_PRIOR
             agreement = (track.overlaps[0] + prior) / (track.overlaps[1] + prior)
-            track.doubt = spread * s.disagreement_penalty * max(R._FULL_AGREEMENT - agreement, 0)
+            track.doubt = (
+                spreads[track.votes.argmax()]
+                * s.disagreement_penalty
+                * max(R._FULL_AGREEMENT - agreement, 0)
+            )
             track.logit = mean + (R._RISE_WEIGHT if change > 0 else R._DIP_WEIGHT) * change
             track.logit -= track.doubt
         rows = []
         for track in tracks:
-            value = score(track, tracks, spread, s)
+            value = score(track, tracks, spreads[track.votes.argmax()], s)
             if track.id < 0 and track.box and value >= s.confident_score:
                 track.id, next_id = next_id, next_id + 1
             if track.id < 0 and not track.box:

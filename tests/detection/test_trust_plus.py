@@ -174,7 +174,7 @@ def test_the_state_grows_as_tracks_times_classes():
         state = jax.eval_shape(lambda: make_adapter(max_tracks=50).init(spec))
         return sum(leaf.size for leaf in jax.tree.leaves(state))
 
-    assert size(1203, 256) - size(3, 16) == 50 * 1200
+    assert size(1203, 256) - size(3, 16) == (50 + 3) * 1200
 
 
 def test_a_scan_gives_the_same_answer_with_64_bit_types_on():

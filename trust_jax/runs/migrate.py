@@ -187,10 +187,12 @@ def _with_new_tracker(
         f"{tracker}.image_size": 0,
         f"{tracker}.stride": 0,
         f"{rescoring}.extent": [0, 0, 1, 1],
+        f"{rescoring}.moments": 0,
     }
     for name in fresh.keys() & expected.keys():
         added[name] = np.full(expected[name].shape, fresh[name], np.float32)
-    return {name: x for name, x in parts.items() if name != f"{tracker}.appearance"} | added
+    gone = f"{tracker}.appearance", f"{rescoring}.moments."
+    return {name: x for name, x in parts.items() if not name.startswith(gone)} | added
 
 
 def backlog(

@@ -48,12 +48,15 @@ def camera(frames: Trace) -> tuple[Float[Array, "frames 4"], Float[Array, "frame
 
 
 @jax.jit
-def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spread: Array) -> Paths:
+def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spreads: Array) -> Paths:
     """Smooths the detector's boxes for some of a window's tracks, and fills their gaps."""
     seen, shot = tracks.scores > 0, jnp.cumsum(frames.cut)
     times = jnp.cumsum(frames.interval) + _SHOT_SECONDS * shot
     placed, left_out = _smooth_boxes(tracks, frames, times)
     inside = boxes.share_inside(placed, frames.image_size[:, None])
+
+    votes = scale.class_votes(tracks.scores, tracks.class_probs)
+    probs = to_simplex(two_sided_sum(votes, times, settings["class_seconds"]))
 
     # The means are weighted by score, because a low score mostly says that the object was hidden.
     logits = scale.to_logit(tracks.scores)
@@ -78,7 +81,7 @@ def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spread: Ar
     unseen = _IDLE_FACTOR * settings["idle_penalty"] * gap + _EXTENSION_PENALTY * extended
     penalty += jnp.where(seen, 0, unseen + _OUTSIDE_PENALTY * (1 - inside))
     logit = jnp.where(gap > 0, jnp.minimum(logit, _MAX_FILLED_LOGIT), logit)
-    scores = jax.nn.sigmoid(logit - spread * penalty)
+    scores = jax.nn.sigmoid(logit - spreads[probs.argmax(axis=-1)] * penalty)
     # Past a track's ends the detector saw nothing, so those boxes stay under the threshold.
     scores *= jnp.where(
         extended, settings["confident_score"] * scale.fading(gap, _REACH_SECONDS), 1
@@ -86,8 +89,6 @@ def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spread: Ar
 
     elapsed = jnp.minimum(*_missed_for(seen, jnp.ones_like(frames.observed), times))
     filled = (inside > 0) & (elapsed <= jnp.where(one_sided, MAX_REACH_SECONDS, _LONG_SECONDS))
-    votes = scale.class_votes(tracks.scores, tracks.class_probs)
-    probs = to_simplex(two_sided_sum(votes, times, settings["class_seconds"]))
     return Paths(placed, jnp.where(seen | filled, scores, 0), probs)
 
 

@@ -175,8 +175,8 @@ _least_scores = jax.jit(scale.least_score)
 
 
 @jax.jit
-def _spread(scores: jax.Array) -> jax.Array:
-    return scale.spread(scale.logit_moments(scores.ravel()))
+def _spreads(scores: jax.Array, probs: jax.Array) -> jax.Array:
+    return scale.spread(scale.logit_moments(scores.ravel(), probs.reshape(scores.size, -1)))
 
 
 def _smoothed_paths(found: Boxes, trace: Any, settings: dict[str, Any]) -> list[Any]:
@@ -190,11 +190,11 @@ def _smoothed_paths(found: Boxes, trace: Any, settings: dict[str, Any]) -> list[
 
     none = found.take(slice(0))
     parts = [(none.frame, none.track, none.slot, none.box, none.score, none.class_probs)]
-    spread = _spread(trace.scores)
+    spreads = _spreads(trace.scores, trace.class_probs)
     for table in found.columns(tracks, len(times)):
         scores: Any = np.where(table != UNMATCHED, found.score[table], 0)
         given = Paths(found.box[table], scores, found.class_probs[table])  # type: ignore[arg-type]
-        paths = jax.device_get(rescore(given, trace, settings, spread))
+        paths = jax.device_get(rescore(given, trace, settings, spreads))
         frame, column = np.nonzero(paths.scores[PAST:_END] * (trace.interval[PAST:_END, None] > 0))
         place = frame + PAST, column
         track = found.track[table.max(axis=0)[column]]

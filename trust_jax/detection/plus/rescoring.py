@@ -57,7 +57,7 @@ class History(NamedTuple):
     hidden: Bool[Array, " tracks"]  # Whether it has left the view since its last box.
     public_ids: Int[Array, " tracks"]
     next_id: Int[Array, ""]
-    moments: RunningMean  # Of the whole stream's logits and their squares.
+    moments: Float[Array, "classes 3"]  # Of the whole stream's logits.
     extent: Float[Array, " 4"]  # The image and all the detector's boxes, in image sizes.
 
 
@@ -70,7 +70,7 @@ def _init(spec: DetectorSpec, settings: PlusRescoringSettings) -> History:
         hidden=jnp.zeros_like(zeros, bool),
         public_ids=jnp.full(settings.max_tracks, UNMATCHED),
         next_id=jnp.zeros((), jnp.int32),
-        moments=RunningMean(jnp.zeros(2), jnp.zeros(())),
+        moments=jnp.zeros((spec.num_classes, 3)),
         extent=jnp.array([0.0, 0.0, 1.0, 1.0]),
     )
 
@@ -87,11 +87,8 @@ def _update(history: History, context: Context[PlusRescoringSettings]) -> Histor
         latest_logit=jnp.where(tracks.seen, logits, history.latest_logit),
         hidden=~tracks.seen & (history.hidden | fit.gone),
         public_ids=jnp.where(old, history.public_ids, UNMATCHED),
-        moments=history.moments.add(
-            scale.logit_moments(trace.scores),
-            trace.scores.sum(),
-            jnp.exp(-seconds / _SPREAD_SECONDS),
-        ),
+        moments=jnp.exp(-seconds / _SPREAD_SECONDS) * history.moments
+        + scale.logit_moments(trace.scores, fit.class_probs),
         extent=boxes.hull(reached),
     )
 
@@ -99,7 +96,7 @@ def _update(history: History, context: Context[PlusRescoringSettings]) -> Histor
 def _scores(history: History, placed: boxes.Boxes, context: Context) -> Values:
     settings, tracks, fit = context.settings, context[Tracks], context[TrackFit]
     given, missed = tracks.trace.scores, tracks.idle > 0
-    spread = scale.spread(history.moments.mean)
+    spread = scale.spread(history.moments[fit.class_probs.argmax(axis=-1)])
 
     # The score follows a rise more than a dip: occlusion and blur cause dips in true objects.
     change = history.latest_logit - history.logit.mean

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from trust_jax.detection.layer import CommonSettings
-from trust_jax.filters.arrays import TINY, to_simplex
+from trust_jax.filters.arrays import TINY
 from trust_jax.settings import number
 
 Values = Float[Array, "*n"]
@@ -36,15 +36,19 @@ def to_logit(scores: Values) -> Values:
     return jax.scipy.special.logit(jnp.clip(scores, 1e-6, 1 - 1e-4))
 
 
-def logit_moments(scores: Float[Array, " n"]) -> Float[Array, " 2"]:
-    """The score-weighted means of the logits and of their squares."""
+def logit_moments(
+    scores: Float[Array, " n"], probs: Float[Array, "n classes"]
+) -> Float[Array, "classes 3"]:
+    """For the boxes of each class, the score-weighted sums of 1, the logit and its square."""
     logits = to_logit(scores)
-    return jnp.sum(jnp.stack([logits, logits**2]) * to_simplex(scores), axis=-1)
+    powers = jnp.column_stack([scores, scores * logits, scores * logits**2])
+    return jax.ops.segment_sum(powers, probs.argmax(axis=-1), probs.shape[-1])
 
 
-def spread(moments: Float[Array, " 2"]) -> Float[Array, ""]:
+def spread(moments: Float[Array, "*n 3"]) -> Values:
     """The standard deviation of the logits: the unit in which penalties suit any detector."""
-    return jnp.sqrt(jnp.maximum(moments[1] - moments[0] ** 2, _MIN_SPREAD**2))
+    mean, square = (moments[..., power] / (moments[..., 0] + TINY) for power in (1, 2))
+    return jnp.sqrt(jnp.maximum(square - mean**2, _MIN_SPREAD**2))
 
 
 def fading(missed_for: Values, limit: float) -> Values:
