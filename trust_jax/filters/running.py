@@ -24,7 +24,7 @@ class RunningMean(NamedTuple):
 
 
 def two_sided_sum(
-    values: Float[Array, "frames ..."], times: Float[Array, " frames"], seconds: float
+    values: Float[Array, "frames ..."], times: Float[Array, " frames"], seconds: ArrayLike
 ) -> Float[Array, "frames ..."]:
     """Sums each frame's past and future, weighted by exp(-distance / seconds).
 
@@ -38,6 +38,6 @@ def two_sided_mean(
     values: Float[Array, "frames ..."],
     weights: Float[Array, "frames ..."],
     times: Float[Array, " frames"],
-    seconds: float,
+    seconds: ArrayLike,
 ) -> RunningMean:
     return RunningMean(*(two_sided_sum(x, times, seconds) for x in (weights * values, weights)))

@@ -62,7 +62,9 @@ class Checkpoint(NamedTuple):
         """Reads what `save` wrote, given a state of the same method."""
         stored = npz.open_npz(path)
         names = [name for name in stored if name.startswith(_BACKLOG)]
-        backlog = {name.removeprefix(_BACKLOG): stored.pop(name).read() for name in names}
+        backlog: dict[str, Any] = {
+            name.removeprefix(_BACKLOG): stored.pop(name).read() for name in names
+        }
         count, state = state_from(stored, (np.int32(0), like), path)
         if not backlog:
             return cls(int(count), state)

@@ -333,7 +333,8 @@ def _guess_scale(scores: npz.AnyArray, source: str) -> ScoreScale:
     for block in npz.blocks(scores, _CHECK_BLOCK_VALUES // queries, 0, frames):
         schema.check_range("scores", block, source)
         best.append(block.max(axis=1, where=np.isfinite(block), initial=0))
-        likely, high = likely + np.sum(block >= 0.25), high + np.sum(block >= SATURATING.confident)
+        likely += int(np.sum(block >= 0.25))
+        high += int(np.sum(block >= SATURATING.confident))
     seen = np.concatenate(best)
     top = round(float(np.quantile(seen[seen > 0], 0.75)), 6) if seen.any() else 0
     if top >= 0.96 or (top >= 0.9 and 2 * high >= likely):

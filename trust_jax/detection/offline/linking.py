@@ -213,7 +213,8 @@ def _filter(
         motion = motion.predict(seconds).update(measured, noise, strength, born, seconds)
         kept = jnp.exp(-seconds / _MEAN_SECONDS)
         means = means.add(jnp.stack([to_logit(score), strength]), score > 0, kept)
-        belief = _Belief(motion.position, motion.velocity, motion.error, *means.mean, hits)
+        logit, usual = means.mean
+        belief = _Belief(motion.position, motion.velocity, motion.error, logit, usual, hits)
         return (motion, means), belief
 
     tracks = scores.shape[1]

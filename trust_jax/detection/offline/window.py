@@ -189,11 +189,11 @@ def _smoothed_paths(found: Boxes, trace: Any, settings: dict[str, Any]) -> list[
     tracks = tracks[np.argsort(-found.per_track(np.add, found.score)[tracks], kind="stable")]
 
     none = found.take(slice(0))
-    parts = [(none.frame, none.track, none.slot, none.box, none.score, none.class_probs)]
+    parts: list[Any] = [(none.frame, none.track, none.slot, none.box, none.score, none.class_probs)]
     spreads = _spreads(trace.scores, trace.class_probs)
     for table in found.columns(tracks, len(times)):
         scores: Any = np.where(table != UNMATCHED, found.score[table], 0)
-        given = Paths(found.box[table], scores, found.class_probs[table])  # type: ignore[arg-type]
+        given = Paths(found.box[table], scores, found.class_probs[table])
         paths = jax.device_get(rescore(given, trace, settings, spreads))
         frame, column = np.nonzero(paths.scores[PAST:_END] * (trace.interval[PAST:_END, None] > 0))
         place = frame + PAST, column
@@ -204,7 +204,7 @@ def _smoothed_paths(found: Boxes, trace: Any, settings: dict[str, Any]) -> list[
     return [column[order] for column in columns]
 
 
-def _rewritten(block: Any, frame: Indices, rows: Any, min_score: float) -> Detections:
+def _rewritten(block: Any, frame: Indices, rows: Any, min_score: Any) -> Detections:
     """Puts smoothed boxes in their queries' rows. Filled gaps compete for the slots' rows."""
     result = jax.tree.map(np.copy, block._replace(trace=None))
     room = block.trace.keys.shape[1]
