@@ -65,25 +65,19 @@ class Trial(NamedTuple):
     def map50(self, found: BoxTable) -> float:
         return Scorer(self.alignment).precision(found).map50
 
-    def with_rows(self, change: Callable[[np.ndarray], np.ndarray], **fields: Any) -> "Trial":
-        rows = {name: change(npz.whole(each)) for name, each in self.recording.rows.items()}
-        return self._replace(recording=dataclasses.replace(self.recording, rows=rows, **fields))
-
     def thinned(self, fps: float) -> "Trial":
         """Drops frames to come near `fps`, as a slower camera would."""
-        given, stride = self.recording, max(round(self.recording.fps / fps), 1)
-        per_frame = {x: getattr(given, x)[::stride] for x in ("times", "observed", "image_sizes")}
+        stride = max(round(self.recording.fps / fps), 1)
         kept = self.labels.select(self.labels.frames % stride == 0)
         labels = dataclasses.replace(kept, frames=kept.frames // stride, frame=kept.frame // stride)
-        thinned = self.with_rows(lambda x: x[::stride], fps=given.fps / stride, **per_frame)
-        return thinned._replace(labels=labels)
+        return self._replace(recording=self.recording[::stride], labels=labels)
 
     def padded(self, queries: int) -> "Trial":
-        def pad(rows: np.ndarray) -> np.ndarray:
-            return np.pad(rows, [(0, 0), (0, queries - rows.shape[1]), (0, 0)][: rows.ndim])
-
+        widths = [(0, 0), (0, queries - self.recording.spec.num_queries), (0, 0)]
+        rows = {name: npz.whole(each) for name, each in self.recording.rows.items()}
+        rows = {name: np.pad(each, widths[: each.ndim]) for name, each in rows.items()}
         spec = dataclasses.replace(self.recording.spec, num_queries=queries)
-        return self.with_rows(pad, spec=spec)
+        return self._replace(recording=dataclasses.replace(self.recording, rows=rows, spec=spec))
 
 
 def load(name: str) -> list[Trial]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.fakes import recording_arrays
-from trust_jax import MODERATE, SATURATING, InputError, Recording, load_recording
+from trust_jax import GRADED, MODERATE, SATURATING, InputError, Recording, load_recording
 from trust_jax.data.recording import read as recording_module
 
 
@@ -80,6 +80,8 @@ def test_wall_clock_times_stay_exact_and_still_differ_in_float32(save):
         ([0.2, 0.3, 0.4, 0.95, 0.99], SATURATING),
         ([0.5, 0.6, 0.6, 0.7, 0.99], MODERATE),
         ([np.nan, np.inf, np.inf, 0.5, 0.5], MODERATE),
+        ([0.3, 0.5, 0.6, 0.85, 0.9], GRADED),
+        ([0.3, 0.5, 0.6, 0.92, 0.94], GRADED),
         ([0] * 5, MODERATE),
     ],
 )

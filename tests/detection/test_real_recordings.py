@@ -18,7 +18,7 @@ def recording(shared):
 @pytest.fixture(scope="module")
 def precision(shared, recording):
     names, labels = recording.spec.class_names, read_labels(shared / "clips/pets09/labels.json")
-    scorer = Scorer(Alignment(labels, names, len(recording)), "pycocotools")
+    scorer = Scorer(Alignment(labels, names, len(recording)))
     return lambda found: scorer.precision(BoxTable.from_detections(found, names))
 
 

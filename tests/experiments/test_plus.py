@@ -37,11 +37,12 @@ def test_filling_bridges_short_gaps_and_drops_short_tracks():
 
 
 def test_thinning_and_padding_keep_boxes_and_labels_together(trial):
-    altered = trial.thinned(2).padded(40)
+    altered = trial.padded(40).thinned(2)
+    frames = next(altered.recording.chunks(9))
     assert altered.recording.times.tolist() == [0, 0.5, 1]
     given, queries = trial.recording.rows["boxes"], trial.recording.spec.num_queries
-    np.testing.assert_array_equal(altered.recording.rows["boxes"][:, :queries], given[::5])
-    assert not altered.recording.rows["scores"][:, queries:].any()
+    np.testing.assert_array_equal(frames.boxes[:, :queries], given[::5])
+    assert not frames.scores[:, queries:].any()
     np.testing.assert_array_equal(altered.labels.box, trial.labels.box[trial.labels.frame % 5 == 0])
 
 

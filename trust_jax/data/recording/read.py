@@ -337,6 +337,6 @@ def _guess_scale(scores: npz.AnyArray, source: str) -> ScoreScale:
         high += int(np.sum(block >= SATURATING.confident))
     seen = np.concatenate(best)
     top = round(float(np.quantile(seen[seen > 0], 0.75)), 6) if seen.any() else 0
-    if top >= 0.96 or (top >= 0.9 and 2 * high >= likely):
+    if top >= 0.95 or (top >= 0.9 and 2 * high >= likely):
         return SATURATING
     return GRADED if top >= 0.8 else MODERATE
