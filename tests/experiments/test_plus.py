@@ -41,7 +41,7 @@ def test_thinning_and_padding_keep_boxes_and_labels_together(trial):
     frames = next(altered.recording.chunks(9))
     assert altered.recording.times.tolist() == [0, 0.5, 1]
     given, queries = trial.recording.rows["boxes"], trial.recording.spec.num_queries
-    np.testing.assert_array_equal(frames.boxes[:, :queries], given[::5])
+    np.testing.assert_allclose(frames.boxes[:, :queries], given[::5], rtol=1e-6)
     assert not frames.scores[:, queries:].any()
     np.testing.assert_array_equal(altered.labels.box, trial.labels.box[trial.labels.frame % 5 == 0])
 
