@@ -329,6 +329,13 @@ def test_python_runs_a_loaded_detector_and_a_user_s_own_adapter(detect, detector
         trust_jax.detect(video, detector, "other", threshold=50)
 
 
+def test_a_lower_threshold_gives_ids_to_the_tracks_that_it_shows(detect):
+    for out, flags, shown in ("usual", [], 2), ("low", ["--threshold=0.2"], 3):
+        detect(*flags, out=out)
+        ids = [box["track_id"] for box in read_lines(Path(out))[-1]["detections"]]
+        assert sorted(ids) == list(range(shown))
+
+
 def test_the_summary_counts_tracks_and_compares_scores(detect):
     detect("--noexposure")
     summary = json.loads((OUT / "summary.json").read_text())

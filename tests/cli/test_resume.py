@@ -99,6 +99,14 @@ def test_a_trial_can_be_extended_but_not_with_other_input_or_settings(detect):
     assert_same_results(OUT, "whole")
 
 
+def test_a_run_keeps_the_score_scale_that_it_began_with(detect):
+    np.savez("r.npz", **recording_arrays())
+    detect("--score_scale=moderate", "--max_frames=2", inputs=["r.npz"])
+    detect("--resume", inputs=["r.npz"])
+    detect("--score_scale=moderate", inputs=["r.npz"], out="whole")
+    assert_same_results(OUT, "whole")
+
+
 def test_changed_weights_are_refused(detect, detector):
     detect("--max_frames=2")
     detector.origin = detector.origin._replace(revision="second")

@@ -5,11 +5,13 @@ import pytest
 
 from experiments.clips import clip_videos
 from tests.evaluation.scenes import write_clips
-from trust_jax import chain, make_adapter
+from trust_jax import chain, detect, make_adapter
 from trust_jax.detection.nms import NMS
 from trust_jax.errors import InputError
 from trust_jax.evaluation.benchmark import Benchmark
+from trust_jax.jobs.evaluate import evaluate
 from trust_jax.jobs.tune import search, split, tune
+from trust_jax.options import EvaluateOptions
 from trust_jax.options import TuneOptions as Options
 
 # Every object is seen twice, so suppressing duplicates pays.
@@ -86,3 +88,16 @@ def test_a_user_s_own_chain_is_tuned_like_the_built_in_method(videos, tmp_path):
     own = FLAGS | {"method": chain(NMS)}
     tuned = tune(tmp_path / "recordings", tmp_path / "clips", **own)
     assert tuned == search(videos, Options(**FLAGS)) and tuned.settings != NO_NMS
+
+
+@pytest.mark.parametrize("metric", ["f1", "hota"])
+def test_the_reported_figure_is_that_of_evaluate(videos, tmp_path, metric):
+    flags = {"method": "tracking", "search": ["confident_score"], "held_out": ["clip2"]}
+    tuned = tune(tmp_path / "recordings", tmp_path / "clips", metric=metric, trials=2, **flags)
+    detect([video.path for video in videos[-2:]], None, tmp_path / "out", method="tracking")
+    report = evaluate(tmp_path / "out", EvaluateOptions(labels=tmp_path / "clips"))
+    expected = np.mean([video[metric] for video in report["per_video"].values()])
+    assert 0 < tuned.held_out.before == pytest.approx(expected)
+    run = tmp_path / "out/clip2.fog/run.json"
+    with pytest.raises(InputError, match="belongs to a run"):
+        tune(tmp_path / "recordings", tmp_path / "clips", run, overwrite=True)

@@ -86,8 +86,8 @@ def detect(
     counts = {}
     for one, folder in folders.items():
         source, earlier = source_of(one), folder.resumed()
-        if earlier and options.exposure is None and isinstance(source, sources.Footage):
-            source.exposure = earlier.exposure  # A resumed run keeps the defaults it began with.
+        if earlier:
+            source.continue_from(earlier)
         adapter = _adapter(options, source, earlier)
         state = adapter.init(source.spec)
         run = _describe(one, source, options, settings_of(state))

@@ -23,6 +23,7 @@ from trust_jax.filters import exposure
 from trust_jax.iterators import prefetch
 from trust_jax.jobs.signals import between_frames
 from trust_jax.options import DetectOptions, DetectorOptions
+from trust_jax.runs.manifest import DetectManifest
 from trust_jax.types import (
     GRADED,
     MODERATE,
@@ -33,6 +34,7 @@ from trust_jax.types import (
     FrameOutputs,
     Image,
     Origin,
+    ScoreScale,
 )
 
 if TYPE_CHECKING:
@@ -133,13 +135,19 @@ class Footage:
         self._input, self._options, self._detector = given, options, detector
         frames, self.fps, declared = open_video(given, fps=options.fps)
         self._stream = frames if isinstance(given, Stream) else None
+        self.score_scale = _SCALES.get(options.score_scale)
         self._names, self.exposure = frame_names(given), bool(options.exposure)
         self.num_frames = min(filter(None, (declared, options.max_frames)), default=None)
 
     @property
     def spec(self) -> DetectorSpec:
-        spec, scale = self._detector().spec, self._options.score_scale
-        return dataclasses.replace(spec, score_scale=_SCALES.get(scale, spec.score_scale))
+        spec = self._detector().spec
+        return dataclasses.replace(spec, score_scale=self.score_scale or spec.score_scale)
+
+    def continue_from(self, earlier: DetectManifest) -> None:
+        """Keeps the default that a resumed run began with, which an upgrade may have changed."""
+        if self._options.exposure is None:
+            self.exposure = earlier.exposure
 
     @property
     def origin(self) -> Origin:
@@ -183,6 +191,7 @@ class Replay:
     """A recording, or another detector's output file."""
 
     def __init__(self, path: Path, options: DetectOptions) -> None:
+        self._options = options
         recording = load_recording(
             path,
             score_scale=_SCALES.get(options.score_scale),
@@ -200,6 +209,11 @@ class Replay:
         self._recording = recording[: options.max_frames].detect_every(options.detect_every)
         self.spec, self.fps, self.origin = recording.spec, recording.fps, recording.origin
         self.num_frames, self.first_image_id = len(self._recording), recording.first_image_id
+
+    def continue_from(self, earlier: DetectManifest) -> None:
+        """Keeps the scale that a resumed run began with, which a release may guess otherwise."""
+        if earlier.score_scale and self._options.score_scale is None:
+            self.spec = dataclasses.replace(self.spec, score_scale=ScoreScale(*earlier.score_scale))
 
     def describe(self, frame: int, image: Any) -> Described:
         names, is_known = self._recording.frame_names, self._recording.has_image_size

@@ -21,6 +21,7 @@ from trust_jax.evaluation.bootstrap import Interval, paired_interval
 from trust_jax.evaluation.report import TITLES, markdown
 from trust_jax.iterators import progress
 from trust_jax.options import TuneOptions
+from trust_jax.runs.folder import is_part_of_run
 from trust_jax.types import Adapter, Location
 
 _BATCH = 8
@@ -71,9 +72,13 @@ def tune(
     options.require_labels()
     _adapter(options, {})  # Refuses bad settings before any work.
     given = [recordings] if isinstance(recordings, str | os.PathLike) else recordings
-    videos = labelled_recordings(given, options.labels, options.first_frame)
+    videos = labelled_recordings(
+        [Path(one).expanduser() for one in given], options.labels, options.first_frame
+    )
     if path:
         check_not_input(path, [options.labels, *(video.path for video in videos)])
+        if is_part_of_run(path):
+            raise InputError(f"{path} belongs to a run of detect. Choose another --out.")
         check_out_file(path, options.overwrite)
     tuned = search(videos, options)
     if path and jax.process_index() == 0:
