@@ -84,6 +84,13 @@ def test_an_existing_file_is_kept(videos, tmp_path):
     assert len(videos[0].load()) == 12 and mine.read_text() == "{}"
 
 
+def test_its_own_file_may_be_replaced_among_the_labels(videos, tmp_path):
+    out, labels = tmp_path / "clips/settings.json", tmp_path / "clips"
+    tune(tmp_path / "recordings", labels, out, **FLAGS)
+    again = tune(tmp_path / "recordings", labels, out, overwrite=True, seed=1, **FLAGS)
+    assert json.loads(out.read_text())["settings"] == again.settings
+
+
 def test_a_user_s_own_chain_is_tuned_like_the_built_in_method(videos, tmp_path):
     own = FLAGS | {"method": chain(NMS)}
     tuned = tune(tmp_path / "recordings", tmp_path / "clips", **own)

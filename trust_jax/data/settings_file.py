@@ -1,5 +1,6 @@
 """The JSON file that `detect --settings` reads."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,13 @@ logger = logging.getLogger(__name__)
 
 def write_settings(path: Path, method: str | None, settings: dict[str, Any]) -> None:
     write_json(path, {"version": VERSION, "method": method, "settings": settings})
+
+
+def is_settings(path: Path) -> bool:
+    """Returns whether `write_settings` wrote the file."""
+    with contextlib.suppress(InputError):
+        return path.is_file() and read_json_object(path).keys() == {"version", "method", "settings"}
+    return False
 
 
 def read_settings(path: Path) -> tuple[str | None, dict[str, Any]]:

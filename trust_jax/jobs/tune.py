@@ -76,7 +76,8 @@ def tune(
         [Path(one).expanduser() for one in given], options.labels, options.first_frame
     )
     if path:
-        check_not_input(path, [options.labels, *(video.path for video in videos)])
+        if not settings_file.is_settings(path):
+            check_not_input(path, [options.labels, *(video.path for video in videos)])
         if is_part_of_run(path):
             raise InputError(f"{path} belongs to a run of detect. Choose another --out.")
         check_out_file(path, options.overwrite)
