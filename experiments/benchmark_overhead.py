@@ -3,7 +3,7 @@
 python -m experiments.benchmark_overhead VIDEO...
 
 Each video is timed as it is, and in 1080p under fog, where the exposure stage works on every pixel.
-"The rest" is all of `detect`, resizing included, with the network's answers handed in. Times are
+"The rest" is all of `detect --exposure`, with the network's answers handed in. Times are
 CPU time summed over threads, so nothing hides behind the network on an idle core.
 """
 
@@ -62,7 +62,9 @@ def measure(detector: Detector, video: Path, out: Path) -> list[Any]:
     network = timing.cpu_seconds / len(frames)
 
     def run(count: int) -> int:
-        return detect(video, Echo(detector, answers), out, max_frames=count, overwrite=True)[out]
+        return detect(
+            video, Echo(detector, answers), out, max_frames=count, exposure=True, overwrite=True
+        )[out]
 
     run(2)  # Compiles everything.
     count, timing = timed(lambda: run(FRAMES.value))
