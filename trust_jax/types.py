@@ -16,6 +16,8 @@ from trust_jax.errors import InputError
 
 Image = UInt8[np.ndarray, "height width 3"]
 """An upright RGB image."""
+Images = Iterator[tuple[float, Image]]
+"""A video's images, each after its time in seconds."""
 
 Location = str | os.PathLike[str]
 """A path, or the name of a stream or a model."""

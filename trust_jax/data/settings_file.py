@@ -1,11 +1,10 @@
 """The JSON file that `detect --settings` reads."""
 
-import contextlib
 import logging
 from pathlib import Path
 from typing import Any
 
-from trust_jax.data.storage import check_version, read_json_object, write_json
+from trust_jax.data.storage import check_version, peek_json_object, read_json_object, write_json
 from trust_jax.errors import InputError
 
 VERSION = 1
@@ -19,9 +18,7 @@ def write_settings(path: Path, method: str | None, settings: dict[str, Any]) -> 
 
 def is_settings(path: Path) -> bool:
     """Returns whether `write_settings` wrote the file."""
-    with contextlib.suppress(InputError):
-        return path.is_file() and read_json_object(path).keys() == {"version", "method", "settings"}
-    return False
+    return peek_json_object(path).keys() == {"version", "method", "settings"}
 
 
 def read_settings(path: Path) -> tuple[str | None, dict[str, Any]]:

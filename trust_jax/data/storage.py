@@ -62,6 +62,14 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def peek_json_object(path: Path) -> dict[str, Any]:
+    """Returns the file's object, or an empty one if it holds none, to tell whose file it is."""
+    try:
+        return read_json_object(path) if path.is_file() else {}
+    except InputError:
+        return {}
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Writes `content` in one step, with null for NaN and an object for a named tuple."""
     options = orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE

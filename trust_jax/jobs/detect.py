@@ -29,7 +29,7 @@ from trust_jax.runs.folder import RunFolder, remove_metrics
 from trust_jax.runs.manifest import DetectManifest
 from trust_jax.runs.outputs import OUTPUTS, Frame, Output
 from trust_jax.settings import upgraded_settings
-from trust_jax.types import Adapter, Location
+from trust_jax.types import Adapter, Images, Location
 
 if TYPE_CHECKING:
     from trust_jax.models.detector import Detector
@@ -245,7 +245,7 @@ class _Writer:
         self,
         outputs: list[Output],
         source: sources.Source,
-        images: sources.Images,
+        images: Images,
         folder: RunFolder,
         run: DetectManifest,
     ) -> None:

@@ -87,7 +87,7 @@ def record(arguments: Sequence[str], out: Path, options: RecordOptions) -> list[
     for job in filter(lambda job: job.source, jobs):
         job.open()  # A bad input is refused before the model loads.
     detector = load_detector(options)
-    for folder in [job.source for job in jobs if job.source and Path(str(job.source)).is_dir()][:1]:
+    for folder in [path for _, path in videos.values() if path and path.is_dir()][:1]:
         inputs.note_missing_times(folder, options.fps)
     record_all(jobs, detector, options)
     return [job.path for job in jobs]

@@ -33,6 +33,7 @@ from trust_jax.types import (
     DetectorSpec,
     FrameOutputs,
     Image,
+    Images,
     Origin,
     ScoreScale,
 )
@@ -40,7 +41,6 @@ from trust_jax.types import (
 if TYPE_CHECKING:
     from trust_jax.models.detector import Detector
 
-Images = Iterator[tuple[float, Image]]
 Described = tuple[tuple[int, int] | None, str | None]
 """A frame's width and height, and the name of its file, as far as they are known."""
 

@@ -164,7 +164,7 @@ class RunFolder(Generic[Run]):
     def _earlier(self) -> Run | None:
         if not os.path.lexists(self.path / manifest.FILE):
             return None
-        stored = _json_object(self.path / manifest.FILE)
+        stored = storage.peek_json_object(self.path / manifest.FILE)
         is_own = isinstance(stored.get("versions"), dict) and "trust_jax" in stored["versions"]
         if not is_own or stored.get("command", "detect") != self.kind.command:
             self._check_free(manifest.FILE)
@@ -212,12 +212,5 @@ def remove_metrics(folder: Path) -> None:
 
 def _is_metrics(path: Path) -> bool:
     """`evaluate` also writes one beside runs, where nothing lists it, so its keys must tell."""
-    keys = _json_object(path).keys()
+    keys = storage.peek_json_object(path).keys()
     return {"version", "frames", "per_class"} <= keys and bool({"per_video", "reliability"} & keys)
-
-
-def _json_object(path: Path) -> dict[str, Any]:
-    try:
-        return storage.read_json_object(path) if path.is_file() else {}
-    except InputError:
-        return {}

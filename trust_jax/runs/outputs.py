@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,12 +16,10 @@ from trust_jax.iterators import progress
 from trust_jax.runs import results, summary
 from trust_jax.runs.folder import RunFolder
 from trust_jax.runs.manifest import DetectManifest
-from trust_jax.types import Detections, Image
+from trust_jax.types import Detections, Image, Images
 
 WEAK_BOXES_PER_CLASS = 100
 """COCO's mAP reads no more than this many boxes of a class in a frame."""
-
-Images = Iterator[tuple[float, Image]]
 
 
 class Frame(NamedTuple):
