@@ -17,8 +17,8 @@ from trust_jax.data.labels.table import Labels
 from trust_jax.data.storage import check_writable, path_inside
 from trust_jax.errors import InputError
 from trust_jax.evaluation.benchmark import Benchmark
+from trust_jax.jobs.detectors import load_detector
 from trust_jax.jobs.record import Job, record_all
-from trust_jax.jobs.sources import load_detector
 from trust_jax.options import ClassMapOptions, DetectorOptions, HostOptions, RecordOptions
 
 PAPER_MODEL = "IDEA-Research/grounding-dino-base"

@@ -21,6 +21,7 @@ from trust_jax.detection.settings import settings_of, with_settings
 from trust_jax.errors import CutShort, InputError
 from trust_jax.iterators import progress
 from trust_jax.jobs import sources
+from trust_jax.jobs.detectors import load_detector
 from trust_jax.jobs.signals import interruptible
 from trust_jax.options import DetectOptions
 from trust_jax.runs import summary
@@ -65,7 +66,7 @@ def detect(
     given = parse_inputs(inputs, options.every_frame, options.live)
     files = files_among(given)
     _check_options(options, given)
-    detector = functools.cache(lambda: sources.load_detector(options))
+    detector = functools.cache(lambda: load_detector(options))
 
     @functools.lru_cache(maxsize=1)
     def source_of(one: Input) -> sources.Source:

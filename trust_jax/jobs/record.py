@@ -28,8 +28,9 @@ from trust_jax.data.video.read import Video, open_video
 from trust_jax.data.video.streams import Input, Stream, parse_inputs
 from trust_jax.errors import CutShort, InputError, difference
 from trust_jax.iterators import prefetch, progress
+from trust_jax.jobs.detectors import load_detector
 from trust_jax.jobs.signals import between_frames, interruptible
-from trust_jax.jobs.sources import load_detector, run_detector
+from trust_jax.jobs.sources import run_detector
 from trust_jax.options import RecordOptions
 from trust_jax.types import FrameOutputs, Origin
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ from trust_jax.errors import InputError
 from trust_jax.filters import exposure
 from trust_jax.iterators import prefetch
 from trust_jax.jobs.signals import between_frames
-from trust_jax.options import DetectOptions, DetectorOptions
+from trust_jax.options import DetectOptions
 from trust_jax.runs.manifest import DetectManifest
 from trust_jax.types import (
     GRADED,
@@ -64,20 +63,6 @@ class Step(NamedTuple):
     image: Image | None = None
     state: Any = None
     has_state: bool = False
-
-
-def load_detector(options: DetectorOptions) -> "Detector":
-    """Returns the detector that `options` name, or the loaded one that they hold."""
-    from trust_jax.models import detector  # Late: a replay needs no flax.
-
-    keywords = {name: getattr(options, name) for name in ("size", "tile_size", "revision")}
-    if isinstance(model := options.model or detector.DEFAULT_MODEL, str | os.PathLike):
-        return detector.load_detector(model, options.classes, dtype=options.dtype, **keywords)
-    if not hasattr(model, "infer"):
-        raise InputError(f"model must be a name, a folder or a loaded detector, not {model!r}.")
-    if any(keywords.values()) or options.classes not in (None, model.spec.class_names):
-        raise InputError("A loaded detector has its classes and sizes. Give them to load_detector.")
-    return model
 
 
 def run_detector(
