@@ -178,6 +178,7 @@ def assert_same_results(
     names=(
         "detections.jsonl",
         "boxes.npy",
+        "detector_boxes.npy",
         "run.json",
         "timeline.npy",
         "frames.jsonl",

@@ -235,3 +235,21 @@ def test_a_state_of_the_first_release_opens(method):
     like = make_adapter(method).init(load_recording(RELEASED / "recording.npz").spec)
     state = load_state(RELEASED / f"{method}.npz", like)
     assert state.clock.time == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize("flags", [(), ("--offline",), ("--detect_every=2",)])
+@pytest.mark.parametrize("inputs", [["vidéo 1.mp4"], ["r.npz"]])
+def test_a_resumed_run_has_the_boxes_that_vanilla_gives(detect, flags, inputs):
+    arrays = recording_arrays(12, score_scale=[0.2, 0.4, 0.9, 0])
+    arrays["boxes"][:, 1] = arrays["boxes"][:, 0] + 1  # A duplicate.
+    arrays["scores"][4] = 0
+    np.savez("r.npz", **arrays)
+    detect(*flags, "--max_frames=5", inputs=inputs)
+    detect(*flags, "--resume", inputs=inputs)
+    every = 2 if "--detect_every=2" in flags else 1
+    detect("--method=vanilla", f"--detect_every={every}", inputs=inputs, out="vanilla")
+    own = np.load(OUT / "detector_boxes.npy")
+    np.testing.assert_array_equal(own, np.load("vanilla/boxes.npy"))
+    assert len(own) >= 10 and (inputs != ["r.npz"] or np.bincount(own["frame"]).max() == 2)
+    notes = map(json.loads, (OUT / "frames.jsonl").read_text().splitlines())
+    assert [note["observed"] for note in notes] == [t % every == 0 for t in range(12)]

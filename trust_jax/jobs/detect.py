@@ -157,6 +157,7 @@ def _describe(
     threshold = settings.get("confident_score", spec.score_scale.confident)
     return DetectManifest(
         input=printable(given),
+        working_directory=printable(Path.cwd()),
         model=origin.pop("detector") or None,
         **origin,
         classes=list(spec.class_names),
@@ -223,20 +224,20 @@ def _as_they_come(steps: Iterable[sources.Step], start: Checkpoint) -> Iterator[
 
 def _smoothed(steps: Iterable[sources.Step], start: Checkpoint) -> Iterator[_Batch]:
     """The offline pass. It drops the images: decoding them again costs less than holding them."""
-    frames, _, window, times, scores = start
+    frames, _, window, times, unadapted = start
     for step in steps:
         if step.detections.trace is None:
             raise InputError("--offline smooths tracks, and this method gives no trace of any.")
         window, finished = window.push(step.detections)
-        times, scores = (*times, step.time), (*scores, step.detector_scores)
-        ready = list(map(sources.Step, times, scores, finished))
-        frames, times, scores = frames + len(ready), times[len(ready) :], scores[len(ready) :]
+        times, unadapted = (*times, step.time), (*unadapted, step.unadapted)
+        ready = list(map(sources.Step, times, unadapted, finished))
+        frames, times, unadapted = frames + len(ready), times[len(ready) :], unadapted[len(ready) :]
         yield (
             ready,
-            Checkpoint(frames, step.state, window, times, scores) if step.has_state else None,
+            Checkpoint(frames, step.state, window, times, unadapted) if step.has_state else None,
         )
     # With no checkpoint, so that a longer run goes on from before the video seemed to end.
-    yield map(sources.Step, times, scores, window.flush()), None
+    yield map(sources.Step, times, unadapted, window.flush()), None
 
 
 class _Writer:
@@ -270,9 +271,7 @@ class _Writer:
                 self._save(unsaved)
 
     def _write_frame(self, step: sources.Step) -> None:
-        frame = Frame.of(
-            self.frames, step.time, step.detections, step.detector_scores, self._thresholds
-        )
+        frame = Frame.of(self.frames, step.time, step.detections, step.unadapted, self._thresholds)
         image = next(self._images, (0, None))[1] if step.image is None else step.image
         size, file = self._source.describe(self.frames, image)
         frame = frame._replace(image=image, size=size, file=file)

@@ -9,20 +9,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import numpy as np
-from jaxtyping import Float
 
 from trust_jax.data.inputs import frame_names, note_missing_times
 from trust_jax.data.recording.read import load_recording
 from trust_jax.data.video.read import open_video
 from trust_jax.data.video.streams import Input, Stream
-from trust_jax.detection.replay import replay, skipped_frame
+from trust_jax.detection.methods import make_adapter
+from trust_jax.detection.replay import chunk_length, pad_chunk, replay, scan_chunk, skipped_frame
+from trust_jax.detection.settings import settings_of
 from trust_jax.errors import InputError
 from trust_jax.filters import exposure
 from trust_jax.iterators import prefetch
 from trust_jax.jobs.signals import between_frames
 from trust_jax.options import DetectOptions
 from trust_jax.runs.manifest import DetectManifest
+from trust_jax.runs.outputs import Unadapted
 from trust_jax.types import (
     GRADED,
     MODERATE,
@@ -51,18 +52,27 @@ class Step(NamedTuple):
 
     Attributes:
         time: Seconds, in float64.
-        detector_scores: Each query's score before adaptation.
+        unadapted: What the detector alone made of the frame.
         detections: Without `class_probs`, which no file holds and which can be very large.
         image: None in a replay, and after smoothing.
         state, has_state: The method's state after this frame. A scan gives only its last.
     """
 
     time: float
-    detector_scores: Float[np.ndarray, " queries"]
+    unadapted: Unadapted
     detections: Detections
     image: Image | None = None
     state: Any = None
     has_state: bool = False
+
+
+def vanilla_for(spec: DetectorSpec, state: Any) -> tuple[Callable[..., Any], Any]:
+    """Returns the step and the state of `vanilla`, scoring boxes as the method of `state` does.
+
+    It remembers nothing that matters, so every frame may start from that one state.
+    """
+    adapter = make_adapter("vanilla", scoring=settings_of(state).get("scoring", "objectness"))
+    return adapter.step, adapter.init(spec)
 
 
 def run_detector(
@@ -150,6 +160,7 @@ class Footage:
         """Yields from frame `start` on. A file's decoding, the network and the caller overlap."""
         note_missing_times(self._input, self._options.fps)
         ahead = 0 if self._stream else 2  # A live frame that is fetched early grows old.
+        vanilla, blank = vanilla_for(self.spec, state)
 
         def adapted(frames: Images, state: Any) -> Iterator[tuple[float, Any, Image, Any]]:
             for time, image, outputs in run_detector(
@@ -161,15 +172,16 @@ class Footage:
                 ahead=ahead,
             ):
                 state, detections = adapter.step(state, outputs)
-                yield time, (outputs.scores, detections._replace(class_probs=None)), image, state
+                unadapted = Unadapted.of(outputs, vanilla(blank, outputs)[1])
+                yield time, (unadapted, detections._replace(class_probs=None)), image, state
 
         with contextlib.ExitStack() as stack:
             frames = self.images_again()
             if self._stream:
                 frames = stack.enter_context(between_frames(frames, ends=True))
             for time, answer, image, reached in prefetch(adapted(frames, state), ahead):
-                scores, detections = jax.device_get(answer)
-                yield Step(time, scores, detections, image, reached, has_state=True)
+                unadapted, detections = jax.device_get(answer)
+                yield Step(time, unadapted, detections, image, reached, has_state=True)
 
 
 class Replay:
@@ -211,11 +223,15 @@ class Replay:
     def steps(self, adapter: Adapter, state: Any, start: int) -> Generator[Step, None, None]:
         """Yields from frame `start` on, scanning the next chunk while the consumer writes."""
         times = iter(self._recording.times[start:])
+        vanilla, blank = vanilla_for(self.spec, state)
+        length = chunk_length(self.spec)
         for reached, frames, chunk in prefetch(replay(adapter, self._recording[start:], state)):
-            scores: Any = frames.scores
+            _, own = scan_chunk(vanilla, blank, pad_chunk(frames, length), len(chunk))
+            columns = jax.device_get(Unadapted.of(frames, own))
             for index, detections in enumerate(chunk._replace(class_probs=None)):
                 is_last = index == len(chunk) - 1
-                yield Step(next(times), scores[index], detections, None, reached, is_last)
+                unadapted = Unadapted._make(column[index] for column in columns)
+                yield Step(next(times), unadapted, detections, None, reached, is_last)
 
 
 Source = Footage | Replay

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from trust_jax.data import npz
 from trust_jax.detection.offline.window import Links, Window
@@ -14,6 +13,7 @@ from trust_jax.detection.slots import traced_settings
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import stack
 from trust_jax.runs import migrate
+from trust_jax.runs.outputs import Unadapted
 from trust_jax.runs.state import state_arrays, state_from
 from trust_jax.types import Detections, Trace
 
@@ -27,14 +27,14 @@ class Checkpoint(NamedTuple):
         frames: How many are on disk.
         state: The method's, after those frames and the window's.
         window: The frames of an offline run that the smoother still holds.
-        times, detector_scores: Of those frames.
+        times, unadapted: Of those frames.
     """
 
     frames: int
     state: Any
     window: Window = Window()
     times: tuple[float, ...] = ()
-    detector_scores: tuple[Float[np.ndarray, " queries"], ...] = ()
+    unadapted: tuple[Unadapted, ...] = ()
 
     @property
     def seen(self) -> int:
@@ -48,7 +48,7 @@ class Checkpoint(NamedTuple):
             frames = jax.tree.leaves_with_path(stack([*past, *waiting]))
             backlog = {
                 "times": np.array(self.times),
-                "detector_scores": np.array(self.detector_scores),
+                **{f"unadapted.{k}": v for k, v in stack(self.unadapted)._asdict().items()},
                 **{jax.tree_util.keystr(key): leaf for key, leaf in frames},
                 "roots": np.array(list(links.roots.items()), np.int64).reshape(-1, 2),
                 "ids": np.array(list(links.ids.items()), np.int64).reshape(-1, 2),
@@ -80,9 +80,14 @@ class Checkpoint(NamedTuple):
             }
             roots, ids = (dict(backlog[name].tolist()) for name in ("roots", "ids"))
             links = Links(roots, ids, int(backlog["next_id"]))
-            times, scores = tuple(backlog["times"].tolist()), tuple(backlog["detector_scores"])
+            times = tuple(backlog["times"].tolist())
+            if "detector_scores" in backlog:  # Earlier releases kept no more of the detector's.
+                unadapted = tuple(map(Unadapted.unknown, backlog["detector_scores"]))
+            else:
+                columns = (backlog[f"unadapted.{name}"] for name in Unadapted._fields)
+                unadapted = tuple(map(Unadapted, *columns))
         except KeyError as error:
             raise InputError(f"{path} is damaged: it lacks {error}. Use --overwrite.") from None
         frames = tuple(Detections(**rows))
         window = Window(frames[: -len(times)], frames[-len(times) :], links)
-        return cls(int(count), state, window, times, scores)
+        return cls(int(count), state, window, times, unadapted)

@@ -19,7 +19,7 @@ FILE = "run.json"
 
 # What may differ between a run and the one that resumes it.
 _FREE = {"versions", "input", "input_fingerprint", "first_image_id", "given_settings"}
-_FREE |= {"max_frames", "frames", "complete", "skipped_updates"}
+_FREE |= {"max_frames", "frames", "complete", "skipped_updates", "working_directory", "video"}
 _NOT_ALWAYS_NOTED = {"revision", "score_scale"}
 
 
@@ -83,6 +83,9 @@ class Manifest:
 class DetectManifest(Manifest):
     command = "detect"
 
+    working_directory: str | None = None
+    video: str | None = None
+    video_fingerprint: str | None = None
     size: int = 0
     dtype: str = "float32"
     tile_size: int = 0

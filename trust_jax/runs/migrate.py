@@ -70,6 +70,9 @@ def unlisted_files(folder: Path, command: str, run: Mapping[str, Any]) -> Iterat
             yield "timeline.npy"
             yield from ("summary.json", "tracks.csv", "summary.png") if run["complete"] else ()
         yield from ["frames.jsonl"] * is_recent
+        yield from ["detector_boxes.npy"] * bool(
+            run.get("working_directory")
+        )  # They came together.
         return
     yield from ["checkpoint.npz"] * is_recent
     for name in ("config.json", "preprocessor_config.json", "model.safetensors") * bool(

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import orjson
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from trust_jax.data.growing_array import GrowingArray
 from trust_jax.data.storage import printable, sync
@@ -22,6 +22,37 @@ WEAK_BOXES_PER_CLASS = 100
 """COCO's mAP reads no more than this many boxes of a class in a frame."""
 
 
+UNKNOWN = -1
+"""`Unadapted.observed` of a frame from a release that did not store the detector's boxes."""
+
+
+class Unadapted(NamedTuple):
+    """What the detector alone made of one frame, or of many along a leading axis.
+
+    Attributes:
+        query_scores: Each query's score, as the detector gave it.
+        boxes, scores, labels: Those of the method `vanilla`. A score of 0 marks no box.
+        observed: 1 if the detector saw the frame, 0 if it skipped it, or `UNKNOWN`.
+    """
+
+    query_scores: Float[np.ndarray, "*frames queries"]
+    boxes: Float[np.ndarray, "*frames queries 4"]
+    scores: Float[np.ndarray, "*frames queries"]
+    labels: Int[np.ndarray, "*frames queries"]
+    observed: Int[np.ndarray, " *frames"]
+
+    @classmethod
+    def of(cls, outputs: Any, vanilla: Any) -> "Unadapted":
+        """Takes the detector's `FrameOutputs`, and the `Detections` that `vanilla` made of them."""
+        return cls(outputs.scores, vanilla.boxes, vanilla.scores, vanilla.labels, outputs.observed)
+
+    @classmethod
+    def unknown(cls, query_scores: Float[np.ndarray, " queries"]) -> "Unadapted":
+        zeros = np.zeros_like(query_scores)
+        boxes = np.zeros((len(zeros), 4), np.float32)
+        return cls(query_scores, boxes, zeros, zeros.astype(np.int32), np.array(UNKNOWN))
+
+
 class Frame(NamedTuple):
     """One frame's result.
 
@@ -31,6 +62,8 @@ class Frame(NamedTuple):
         boxes: `BOX` records of those that are shown or can count towards mAP, best first.
         shown: Those of them that reach their threshold.
         detector_scores: The detector's own score of each shown box; NaN for a coasting track.
+        detector_boxes: Like `boxes`, from the detector alone.
+        observed: Whether the detector saw the frame, if that is known.
         image: None in a replay.
         size, file: The image's width and height, and its file's name, if they are known.
     """
@@ -40,6 +73,8 @@ class Frame(NamedTuple):
     boxes: np.ndarray
     shown: np.ndarray
     detector_scores: Float[np.ndarray, " shown"]
+    detector_boxes: np.ndarray
+    observed: bool | None
     image: Image | None = None
     size: tuple[int, int] | None = None
     file: str | None = None
@@ -50,23 +85,37 @@ class Frame(NamedTuple):
         number: int,
         time: float,
         detections: Detections,
-        query_scores: Float[np.ndarray, " queries"],
+        unadapted: Unadapted,
         thresholds: Float[np.ndarray, " classes"],
     ) -> "Frame":
-        """Picks the boxes to keep from a method's answer, which is on the host."""
+        """Picks the boxes to keep from a method's answer and the detector's, both on the host."""
         found: Any = detections
-        rows = np.flatnonzero(found.valid)
-        rows = rows[np.argsort(-found.scores[rows], kind="stable")]
-        is_shown = found.scores[rows] >= thresholds[found.labels[rows]]
+        rows, boxes = _kept(number, found, found.valid, thresholds)
+        boxes["track_id"] = found.track_ids[rows]
+        is_shown = boxes["score"] >= thresholds[boxes["label"]]
         queries = found.source_query[rows[is_shown]]
-        if len(rows) > WEAK_BOXES_PER_CLASS:
-            is_kept = is_shown | (_rank_in_class(found.labels[rows]) < WEAK_BOXES_PER_CLASS)
-            rows, is_shown = rows[is_kept], is_shown[is_kept]
-        boxes = np.empty(len(rows), results.BOX)
-        boxes["frame"], boxes["box"], boxes["score"] = number, found.boxes[rows], found.scores[rows]
-        boxes["label"], boxes["track_id"] = found.labels[rows], found.track_ids[rows]
-        own_scores = np.where(queries >= 0, query_scores[queries], np.nan)
-        return cls(number, round(float(time), 6), boxes, boxes[is_shown], own_scores)
+        scores = np.where(queries >= 0, unadapted.query_scores[queries], np.nan)
+        _, own = _kept(number, unadapted, unadapted.scores > 0, thresholds)
+        observed = None if unadapted.observed == UNKNOWN else bool(unadapted.observed)
+        return cls(number, round(float(time), 6), boxes, boxes[is_shown], scores, own, observed)
+
+
+def _kept(
+    number: int,
+    found: Any,
+    valid: Bool[np.ndarray, " rows"],
+    thresholds: Float[np.ndarray, " classes"],
+) -> tuple[Int[np.ndarray, " kept"], np.ndarray]:
+    """Returns the rows that are worth storing, best first, and their records, without tracks."""
+    rows = np.flatnonzero(valid)
+    rows = rows[np.argsort(-found.scores[rows], kind="stable")]
+    if len(rows) > WEAK_BOXES_PER_CLASS:
+        is_shown = found.scores[rows] >= thresholds[found.labels[rows]]
+        rows = rows[is_shown | (_rank_in_class(found.labels[rows]) < WEAK_BOXES_PER_CLASS)]
+    boxes = np.empty(len(rows), results.BOX)
+    boxes["frame"], boxes["box"], boxes["score"] = number, found.boxes[rows], found.scores[rows]
+    boxes["label"], boxes["track_id"] = found.labels[rows], -1
+    return rows, boxes
 
 
 def _rank_in_class(labels: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
@@ -145,7 +194,8 @@ class FrameSources(_JsonLines):
     files = (results.FRAMES,)
 
     def write(self, frame: Frame) -> None:
-        self._append({"size": frame.size, "file": frame.file and printable(frame.file)})
+        file = frame.file and printable(frame.file)
+        self._append({"size": frame.size, "file": file, "observed": frame.observed})
 
 
 class Records(Output):
@@ -177,6 +227,27 @@ class Records(Output):
             self._timeline.close()
 
 
+class DetectorBoxes(Output):
+    files = (results.DETECTOR_BOXES,)
+
+    def __init__(self, folder: RunFolder, run: DetectManifest, images: Images) -> None:
+        path = folder.claim(name := self.files[0])
+        # A run that an earlier release began may lack the file.
+        first = next(results.frame_notes(folder.path, run), {})
+        is_begun = "observed" in first or (run.frames and path.exists())
+        kept = results.count_boxes(folder.path, run.frames, name) if is_begun else 0
+        self._boxes = GrowingArray(path, results.BOX, kept)
+
+    def write(self, frame: Frame) -> None:
+        self._boxes.append(frame.detector_boxes)
+
+    def commit(self) -> None:
+        self._boxes.commit()
+
+    def close(self) -> None:
+        self._boxes.close()
+
+
 class AnnotatedVideo(Output):
     files, needs_images = ("annotated.mp4",), True
 
@@ -206,4 +277,11 @@ class Summary(Output):
         summary.write_summary(self.folder.claim, self.folder.path, run)
 
 
-OUTPUTS: list[type[Output]] = [ShownBoxes, FrameSources, Records, AnnotatedVideo, Summary]
+OUTPUTS: list[type[Output]] = [
+    ShownBoxes,
+    FrameSources,
+    Records,
+    DetectorBoxes,
+    AnnotatedVideo,
+    Summary,
+]

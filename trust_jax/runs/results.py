@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trust_jax.types import Detections
 
 BOXES, TIMELINE, FRAMES = "boxes.npy", "timeline.npy", "frames.jsonl"
+DETECTOR_BOXES = "detector_boxes.npy"
 
 MOMENT = np.dtype([("time", "<f8"), ("score", "<f4"), ("detector_score", "<f4")])
 """One record of `timeline.npy`: a frame's shown boxes' mean score, with and without adaptation."""
@@ -89,23 +90,23 @@ def shown(boxes: np.ndarray, thresholds: Float[np.ndarray, " classes"]) -> np.nd
     return boxes[boxes["score"] >= thresholds[boxes["label"]]]
 
 
-def count_boxes(folder: Path, num_frames: int) -> int:
+def count_boxes(folder: Path, num_frames: int, name: str = BOXES) -> int:
     """Returns how many `BOX` records the first `num_frames` frames have."""
-    return bisect.bisect_left(open_records(folder / BOXES, BOX)["frame"], num_frames)
+    return bisect.bisect_left(open_records(folder / name, BOX)["frame"], num_frames)
 
 
-def box_blocks(folder: Path, run: DetectManifest) -> Iterator[np.ndarray]:
+def box_blocks(folder: Path, run: DetectManifest, name: str = BOXES) -> Iterator[np.ndarray]:
     """Yields the `BOX` records of the run's frames, in blocks of bounded size."""
-    for boxes in read_blocks(folder / BOXES, BOX, count_boxes(folder, run.frames)):
+    for boxes in read_blocks(folder / name, BOX, count_boxes(folder, run.frames, name)):
         if boxes["label"].max() >= len(run.classes):
-            raise InputError(f"{folder / 'run.json'} is damaged: it lacks some classes of {BOXES}.")
+            raise InputError(f"{folder / 'run.json'} is damaged: it lacks some classes of {name}.")
         yield boxes
 
 
-def frame_boxes(folder: Path, run: DetectManifest) -> Iterator[np.ndarray]:
+def frame_boxes(folder: Path, run: DetectManifest, name: str = BOXES) -> Iterator[np.ndarray]:
     """Yields the `BOX` records of each of the run's frames."""
     frame, rest = 0, np.empty(0, BOX)
-    for block in box_blocks(folder, run):
+    for block in box_blocks(folder, run, name):
         block = np.concatenate([rest, block])
         later = np.arange(frame + 1, block["frame"][-1] + 1)
         *whole, rest = np.split(block, np.searchsorted(block["frame"], later))
@@ -114,6 +115,17 @@ def frame_boxes(folder: Path, run: DetectManifest) -> Iterator[np.ndarray]:
     for _ in range(frame, run.frames):
         yield rest
         rest = rest[:0]
+
+
+def frame_notes(folder: Path, run: DetectManifest) -> Iterator[dict[str, Any]]:
+    """Yields each frame's line of frames.jsonl. It is empty where an earlier release wrote none."""
+    count = 0
+    if (folder / FRAMES).exists():
+        with (folder / FRAMES).open("rb") as lines, expecting("JSON lines", folder / FRAMES):
+            for line in itertools.islice(lines, run.frames):
+                count += 1
+                yield {**json.loads(line)}
+    yield from itertools.repeat({}, run.frames - count)
 
 
 def frame_values(folder: Path, key: str) -> list[Any] | None:

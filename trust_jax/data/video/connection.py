@@ -7,7 +7,7 @@ import logging
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from time import monotonic, sleep
 from typing import IO, Any, NamedTuple, cast
 
@@ -118,7 +118,7 @@ class Connection:
         # FFmpeg resumes at the byte where it stopped, if the server takes ranges.
         return opened(file, reconnect=1, reconnect_delay_max=int(_RECONNECT_SECONDS / 8))
 
-    def packets(self, known_gaps: set[tuple[float, float]]) -> Iterator[av.Packet]:
+    def packets(self, known_gaps: set[tuple[float, float]]) -> Generator[av.Packet, None, None]:
         """Yields the video's packets that hold data, then sets `fault` and closes.
 
         Args:

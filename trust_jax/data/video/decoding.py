@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Iterator
 from fractions import Fraction
+from typing import TYPE_CHECKING
 
 import av
 import numpy as np
@@ -14,7 +15,9 @@ from trust_jax.data.images import ToneMap, check_frame_size
 from trust_jax.data.video.connection import LENGTH_TOLERANCE, Connection, Outage, read_packets
 from trust_jax.data.video.streams import Stream
 from trust_jax.errors import CutShort, InputError
-from trust_jax.types import Image
+
+if TYPE_CHECKING:
+    from trust_jax.types import Image, Images
 
 _CLOCK_PERIOD = 2**32  # In ticks. The 33 bits of an MPEG clock wrap at a multiple of it.
 # Colour matrices, as H.273 numbers them.
@@ -132,9 +135,7 @@ def timed(
         yield float(time), frame
 
 
-def images(
-    frames: Iterator[tuple[float, av.VideoFrame]], name: str
-) -> Iterator[tuple[float, Image]]:
+def images(frames: Iterator[tuple[float, av.VideoFrame]], name: str) -> "Images":
     """Converts frames to 8-bit RGB, and turns them upright."""
     matrix, reformatter, tone_map = None, VideoReformatter(), ToneMap()
     for time, frame in frames:
@@ -175,7 +176,7 @@ def _colour_matrix(frame: av.VideoFrame) -> Colorspace | None:
     return None
 
 
-def _upright(image: np.ndarray, matrix: np.ndarray) -> Image:
+def _upright(image: np.ndarray, matrix: np.ndarray) -> "Image":
     """Applies FFmpeg's display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
     a, b, _, c, d = matrix[:5]
     if abs(b) > abs(a):

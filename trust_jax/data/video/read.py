@@ -4,9 +4,8 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from trust_jax.data.images import (
     IMAGE_SUFFIXES,
@@ -25,7 +24,9 @@ from trust_jax.data.video.streams import (
     timed_by_arrival,
 )
 from trust_jax.errors import CutShort, InputError
-from trust_jax.types import Image
+
+if TYPE_CHECKING:  # It imports JAX, which `render` and `export` need not wait for.
+    from trust_jax.types import Images
 
 VideoSource = str | os.PathLike | Stream | IO[bytes]
 
@@ -42,14 +43,14 @@ class Video(NamedTuple):
         num_frames: As the file declares it, so fit for a progress bar only; None when unknown.
     """
 
-    frames: Iterator[tuple[float, Image]]
+    frames: "Images"
     fps: float
     num_frames: int | None
 
 
 def read_video(
     source: VideoSource, *, fps: float | None = None, every_frame: bool = False, live: bool = False
-) -> Iterator[tuple[float, Image]]:
+) -> "Images":
     """Yields the time in seconds and the upright RGB image of each frame.
 
     A damaged file gives the frames that can be decoded, and logs where the damage is. From a
@@ -130,7 +131,7 @@ def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | No
     return Video(images, rate, length if length > 0 else None)
 
 
-def _logging_an_early_end(frames: Iterator[tuple[float, Image]]) -> Iterator[tuple[float, Image]]:
+def _logging_an_early_end(frames: "Images") -> "Images":
     try:
         yield from frames
     except CutShort as error:
