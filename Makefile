@@ -1,6 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 CLEAN = build/clean-venv
+TORCH = $(shell grep -o 'torch==[0-9.]*' setup.py | head -n 1)
+
+# uv compiles no bytecode, so without this every process would parse JAX and transformers anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test wheel lint docs
 
@@ -8,7 +12,7 @@ demo: $(VENV)/demo.installed
 	$(VENV)/bin/python -m experiments.demo
 
 test: wheel
-	INSTALLED_PYTHON=$(CLEAN)/bin/python $(VENV)/bin/python -m pytest -n 2 --dist loadfile
+	INSTALLED_PYTHON=$(CLEAN)/bin/python $(VENV)/bin/python -m pytest -n 2 --dist worksteal
 
 # Builds the wheel from the sdist, and installs it alone. The documented examples run there.
 wheel: $(VENV)/test.installed
@@ -24,7 +28,14 @@ lint: $(VENV)/test.installed
 docs: $(VENV)/test.installed
 	$(VENV)/bin/python docs/reference.py build/docs
 
-$(VENV)/%.installed: setup.py requirements.txt
+$(VENV)/demo.installed: setup.py requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable '.[$*]'
+	$(VENV)/bin/pip install --quiet --editable '.[demo]'
+	touch $@
+
+# uv is much quicker than pip, but ignores pip's configuration, which may offer torch's CPU build.
+$(VENV)/test.installed: setup.py requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --no-deps --no-compile uv $(TORCH)
+	$(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python --editable '.[test]'
 	touch $@

@@ -1,8 +1,30 @@
+import os
+import tempfile
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+# The inputs are tiny, so compiling is most of the time, and these flags make it seven times
+# quicker. With XLA_FLAGS set to nothing, everything is compiled as it is for users.
+QUICK_COMPILATION = (
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_use_fusion_emitters=false",
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+
+
+def pytest_configure(config):
+    """Sets JAX up before a test imports it. The processes that tests start inherit all of this."""
+    os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # JAX does not write its cache atomically, so each worker has its own.
+    if hasattr(config, "workerinput") or "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="xla-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
 
 
 @pytest.fixture(scope="session")

@@ -6,11 +6,8 @@ from trust_jax.models import detector as detectors
 
 
 @pytest.fixture
-def cli(capsys, monkeypatch, tmp_path_factory):
+def cli(capsys, monkeypatch):
     """Runs `trust-jax` in this process, and returns its exit status and standard error."""
-    # What `main` would set. Child processes inherit it, so they share their compilations.
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "xla"))
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     def cli(*arguments):

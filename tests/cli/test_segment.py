@@ -15,7 +15,6 @@ from tests.segmentation.helpers import (  # noqa: F401
     labels,
     model,
     picture,
-    quick_compilation,
     save,
     write_folders,
 )

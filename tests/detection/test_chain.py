@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from tests.detection.synthetic import SPEC, all_finite, frame_of, play
-from tests.segmentation.helpers import quick_compilation  # noqa: F401
 from trust_jax import Adapter, InputError, Layer, chain, load_state, save_state, smooth
 from trust_jax.detection.boxes import area
 from trust_jax.detection.health import problems

@@ -23,14 +23,6 @@ BOX = [100, 100, 160, 180]
 every_method = pytest.mark.parametrize("name", METHODS)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_compilation():
-    """These inputs are tiny, and compiling some sixty steps is nearly all of the time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def scan(step, state, frames):
     return jax.lax.scan(step, state, frames)

@@ -30,13 +30,10 @@ def pages_with(pattern):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run():
     """Runs a program in a folder, and returns what it printed."""
     environment = os.environ | {
         "HF_HUB_OFFLINE": "1",  # A model without a stand-in fails, instead of being downloaded.
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled")),
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "PYTHONPATH": "",
     }
 

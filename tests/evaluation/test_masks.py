@@ -2,7 +2,7 @@
 import numpy as np
 import pytest
 
-from tests.segmentation.helpers import labels, model, picture, quick_compilation  # noqa: F401
+from tests.segmentation.helpers import labels, model, picture  # noqa: F401
 from trust_jax import InputError, load_segmenter, make_segmentation_adapter
 from trust_jax.evaluation.mask_protocols import run_continual, run_stream
 from trust_jax.evaluation.mask_scores import Tally

@@ -14,7 +14,7 @@ def test_the_demo_tracks_real_cars_and_people_with_real_weights(tmp_path):
     command = [sys.executable, "-m", "experiments.demo", "--max_frames=100", "--detect_every=8"]
     environment = os.environ | {
         "PYTHONPATH": str(Path(__file__).parents[2]),
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "xla"),
+        "XLA_FLAGS": "",  # Compiled as it is for users.
     }
     demo = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     if "cannot be fetched" in demo.stderr:

@@ -9,7 +9,7 @@ import pytest
 from experiments.segmentation import default_method, run_cache, train
 from experiments.segmentation.streams import DriftedSample, LabelledStream
 from experiments.segmentation.study import Result, Variant, miou_table
-from tests.segmentation.helpers import model, picture, quick_compilation, save, write_folders  # noqa: F401
+from tests.segmentation.helpers import model, picture, save, write_folders  # noqa: F401
 from trust_jax import make_segmentation_adapter
 from trust_jax.data.masks import LabelScheme, list_samples
 from trust_jax.evaluation.mask_protocols import run_stream

@@ -12,7 +12,7 @@ import transformers
 
 from experiments.segmentation.reference import Inference, write_random_segformer
 from tests.models.helpers import from_hub, rewrite_tensors
-from tests.segmentation.helpers import model, picture, quick_compilation  # noqa: F401
+from tests.segmentation.helpers import model, picture  # noqa: F401
 from trust_jax import InputError, load_segmenter, make_segmentation_adapter
 from trust_jax.data.images import read_image
 from trust_jax.models.checkpoint import ModelCheckpoint

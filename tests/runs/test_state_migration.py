@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from tests.detection.synthetic import SPEC, stack
-from tests.segmentation.helpers import quick_compilation  # noqa: F401
 from trust_jax import (
     FrameOutputs,
     InputError,

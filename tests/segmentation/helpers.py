@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import numpy as np
 import PIL.Image
 import pytest
@@ -10,15 +9,6 @@ import pytest
 from experiments.segmentation.reference import write_random_segformer
 
 CLASSES = 5
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compilation():
-    """Tiny networks take longer to optimise than to run."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from experiments.segmentation import reference
-from tests.segmentation.helpers import labels, model, picture, quick_compilation  # noqa: F401
+from tests.segmentation.helpers import labels, model, picture  # noqa: F401
 from trust_jax import InputError, load_segmenter, load_state, make_segmentation_adapter, save_state
 from trust_jax.models.segmenter import save_segmenter
 from trust_jax.segmentation import links, steps

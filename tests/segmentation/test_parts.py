@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.segmentation.helpers import quick_compilation  # noqa: F401
 from trust_jax.models.segformer.network import Moments
 from trust_jax.segmentation import links
 from trust_jax.segmentation.forward import Outputs, normalise
