@@ -24,9 +24,9 @@ from trust_jax.jobs import sources
 from trust_jax.jobs.detectors import load_detector
 from trust_jax.jobs.signals import interruptible
 from trust_jax.options import DetectOptions
-from trust_jax.runs import summary
+from trust_jax.runs import migrate, summary
 from trust_jax.runs.checkpoint import Checkpoint
-from trust_jax.runs.folder import RunFolder, remove_metrics
+from trust_jax.runs.folder import RunFolder, own_files, remove_metrics
 from trust_jax.runs.manifest import DetectManifest
 from trust_jax.runs.outputs import OUTPUTS, Frame, Output
 from trust_jax.settings import upgraded_settings
@@ -104,7 +104,7 @@ def detect(
 def describe(folder: Path) -> str:
     """Returns what the command prints of a finished run."""
     run = DetectManifest.read(folder)
-    own = RunFolder(folder, DetectManifest, Fingerprint([]), ()).own_files()
+    own = own_files(folder, run)
     names = [name for output in OUTPUTS for name in output.files if name in own]
     written = ", ".join(name for name in names if not name.endswith(".npy"))
     return "\n".join([f"Wrote {run.frames} frames to {folder}: {written}", *summary.counts(folder)])
@@ -194,6 +194,8 @@ def _run(
         first = list(itertools.islice(batches, 1))  # Nothing is touched until a frame has worked.
 
         stack.enter_context(folder.writing(run, keep=start.seen > 0))
+        if start.seen:
+            migrate.add_missing_files(folder.claim, run.frames)
         images, failure = source.images_again(), None
         with contextlib.ExitStack() as opened:
             outputs = [

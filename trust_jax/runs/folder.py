@@ -53,7 +53,8 @@ class RunFolder(Generic[Run]):
     def check(self, run: Run | None = None) -> None:
         """Refuses to destroy or mix up anything. Without `run`, it checks all that it can."""
         storage.check_writable(self.path)
-        earlier, own = self._earlier(), self.own_files()
+        earlier = self._earlier()
+        own = own_files(self.path, earlier)
         # Without a run, a folder such as masks/ is someone else's too.
         wanted = self.names if earlier else [name.partition("/")[0] for name in self.names]
         for name in sorted({CHECKPOINT, *wanted} - own):
@@ -88,25 +89,13 @@ class RunFolder(Generic[Run]):
         earlier, path = self.resumed(), self.path / CHECKPOINT
         return path if earlier and path.exists() and migrate.can_resume(vars(earlier)) else None
 
-    def own_files(self) -> set[str]:
-        """Returns the files of the run that is there, other than run.json and metrics.json."""
-        if not (earlier := self._earlier()):
-            return set()
-        if (listing := self.path / _LISTING).exists():
-            names = list(map(os.fsdecode, listing.read_bytes().split(b"\0")[:-1]))
-        else:
-            names = list(migrate.unlisted_files(self.path, self.kind.command, vars(earlier)))
-        # A run makes no links, and writing through one would destroy what it leads to.
-        paths = {name: storage.path_inside(self.path.resolve(), name) for name in names}
-        return {name for name, path in paths.items() if path.is_file() and path.resolve() == path}
-
     @contextlib.contextmanager
     def writing(self, run: Run, keep: bool) -> Iterator[None]:
         """Holds the folder for `run`. The earlier run's files go, unless it is to `keep` them."""
         advice = "the same command with --resume" if self.fingerprint.files else None
         with storage.resumable(self.path, advice), storage.locked(self.path):
             self.check(run)  # Again: loading and compiling may have taken minutes.
-            own = self.own_files()
+            own = own_files(self.path, self._earlier())
             self._run, self._due = run, -1.0
             # In this order, so that a crash leaves no count of frames that are gone.
             self._list(own)
@@ -116,8 +105,6 @@ class RunFolder(Generic[Run]):
             self.remove([] if keep else list(own))
             for path in storage.partial_files(self.path):
                 path.unlink()
-            if keep and self.kind.command == "detect":
-                migrate.add_missing_files(self.claim, run.frames)
             yield
 
     def claim(self, name: str) -> Path:
@@ -162,13 +149,10 @@ class RunFolder(Generic[Run]):
             listing.writelines(os.fsencode(name) + b"\0" for name in sorted(names))
 
     def _earlier(self) -> Run | None:
-        if not os.path.lexists(self.path / manifest.FILE):
-            return None
-        stored = storage.peek_json_object(self.path / manifest.FILE)
-        is_own = isinstance(stored.get("versions"), dict) and "trust_jax" in stored["versions"]
-        if not is_own or stored.get("command", "detect") != self.kind.command:
-            self._check_free(manifest.FILE)
-        return self.kind.read(self.path)
+        if _holds_run(self.path, self.kind):
+            return self.kind.read(self.path)
+        self._check_free(manifest.FILE)
+        return None
 
     def _check_free(self, name: str) -> None:
         path = self.path / name
@@ -189,12 +173,32 @@ class RunFolder(Generic[Run]):
                 raise InputError(f"Cannot resume {self.path}: it ran with {difference(*change)}.")
 
 
+def own_files(folder: Path, run: manifest.Manifest | None) -> set[str]:
+    """Returns the files of the `run` in `folder`, other than run.json and metrics.json."""
+    if not run:
+        return set()
+    if (listing := folder / _LISTING).exists():
+        names = list(map(os.fsdecode, listing.read_bytes().split(b"\0")[:-1]))
+    else:
+        names = list(migrate.unlisted_files(folder, run.command, vars(run)))
+    # A run makes no links, and writing through one would destroy what it leads to.
+    paths = {name: storage.path_inside(folder.resolve(), name) for name in names}
+    return {name for name, path in paths.items() if path.is_file() and path.resolve() == path}
+
+
 def is_part_of_run(path: Path) -> bool:
     """Returns whether a run of `detect` in the file's folder depends on it."""
-    folder = RunFolder(path.parent, manifest.DetectManifest, Fingerprint([]), ())
     with contextlib.suppress(InputError):
-        return bool(own := folder.own_files()) and path.name in (*own, manifest.FILE, METRICS)
+        if _holds_run(path.parent, manifest.DetectManifest):
+            own = own_files(path.parent, manifest.DetectManifest.read(path.parent))
+            return bool(own) and path.name in (*own, manifest.FILE, METRICS)
     return False
+
+
+def _holds_run(folder: Path, kind: type[manifest.Manifest]) -> bool:
+    stored = storage.peek_json_object(folder / manifest.FILE)
+    is_own = isinstance(stored.get("versions"), dict) and "trust_jax" in stored["versions"]
+    return is_own and stored.get("command", "detect") == kind.command
 
 
 def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
