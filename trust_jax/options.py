@@ -13,7 +13,7 @@ from typing import Any, dataclass_transform
 from absl import flags
 
 from trust_jax.data.class_names import check_names, read_class_names
-from trust_jax.data.settings_file import read_settings
+from trust_jax.data.settings_file import TunedSettings, read_settings
 from trust_jax.detection.methods import DEFAULT_METHOD, METHODS
 from trust_jax.errors import InputError, UsageError, unknown_name
 
@@ -168,7 +168,8 @@ class SettingsOptions(Options):
         if self.settings and not isinstance(self.settings, Mapping):
             in_file, self.settings = read_settings(_path(self.settings))
             self.method = self.method or in_file
-        self.settings = dict(self.settings or {})
+        if not isinstance(self.settings, TunedSettings):
+            self.settings = dict(self.settings or {})
 
 
 class MethodOptions(SettingsOptions):

@@ -145,7 +145,7 @@ def test_a_settings_file_sets_the_method_and_its_settings(detect, content):
         (["--settings=missing.json"], 1, "missing.json: No such file"),
         (["--settings=junk.mp4"], 1, "not valid JSON"),
         (["--settings=unknown.json"], 1, "'nms_iuo'"),
-        (["--settings=newer.json"], 1, "version 2"),
+        (["--settings=newer.json"], 1, "version 3"),
         (["--settings=twice.json"], 1, "given 2 times"),
         (["--threshold=50"], 2, "from 0 to 1"),
         (["--class_thresholds=red"], 2, "car:0.5"),
@@ -172,7 +172,7 @@ def test_bad_input_is_one_line_before_the_model_loads(detect, detector, argument
         "junk.mp4": "junk",
         "junk.npz": "junk",
         "unknown.json": '{"nms_iuo": 0.5}',
-        "newer.json": '{"version": 2}',
+        "newer.json": '{"version": 3}',
         "twice.json": '{"nms_iou": 0.5, "nms_iou": 0.6}',
     }.items():
         Path(name).write_text(text)

@@ -5,7 +5,8 @@ import pytest
 
 from experiments.clips import clip_videos
 from tests.evaluation.scenes import write_clips
-from trust_jax import chain, detect, make_adapter
+from trust_jax import SATURATING, chain, detect, make_adapter
+from trust_jax.cli.main import main
 from trust_jax.detection.nms import NMS
 from trust_jax.errors import InputError
 from trust_jax.evaluation.benchmark import Benchmark
@@ -35,13 +36,35 @@ def test_the_reported_gain_is_that_of_the_written_settings_on_unseen_clips(video
         tmp_path / "recordings", tmp_path / "clips", tmp_path / "new/settings.json", **FLAGS
     )
     written = json.loads((tmp_path / "new/settings.json").read_text())
-    assert written == {"version": 1, "method": "vanilla", "settings": tuned.settings}
+    assert (written["method"], written["settings"]) == ("vanilla", tuned.settings)
     assert tuned.held_out.videos == ["clip2.clear", "clip2.fog"]
     assert not set(tuned.held_out.videos) & set(tuned.searched.videos)
     adapters = [make_adapter("vanilla", **settings) for settings in (NO_NMS, written["settings"])]
     before, after = Benchmark(videos[-2:]).sweep(adapters)[..., 0].mean(axis=1)
     assert tuned.held_out.gain.mean == pytest.approx(after - before)
     assert after > before + 1
+
+
+def test_tuned_thresholds_are_refused_on_another_score_scale(videos, tmp_path, capsys):
+    file, out, path = tmp_path / "settings.json", tmp_path / "out", videos[0].path
+    tuned = tune(tmp_path / "recordings", tmp_path / "clips", file, **FLAGS)
+    other = "moderate" if videos[0].load().spec.score_scale == SATURATING else "saturating"
+    with pytest.raises(InputError, match="another score scale"):
+        detect(path, None, out, method="vanilla", settings=tuned.settings, score_scale=other)
+    command = ["detect", str(path), f"--settings={file}", f"--out={out}", "--overwrite"]
+    assert main([*command, f"--score_scale={other}"]) == 1 and not out.exists()
+    assert "their duplicate_weight would not fit" in capsys.readouterr().err
+    assert main(command) == 0
+
+    written = json.loads(file.read_text())
+    file.write_text(json.dumps(written | {"score_scales": [[0.1, 0.2, 0.3, 0]]}))
+    with pytest.raises(InputError, match="another score scale"):
+        tune(tmp_path / "recordings", tmp_path / "clips", **FLAGS | {"settings": file})
+    # An overlap suits any scale, and version 1 named none.
+    old = {"version": 1, "method": "vanilla", "settings": NO_NMS}
+    for content in written | {"settings": {"nms_iou": 0.5}}, old:
+        file.write_text(json.dumps(content))
+        assert main([*command, f"--score_scale={other}"]) == 0
 
 
 def test_held_out_videos_cannot_steer_the_search_but_can_reject_it(videos):

@@ -13,6 +13,7 @@ from trust_jax.data.class_names import spelled_as
 from trust_jax.data.images import list_files
 from trust_jax.data.inputs import Fingerprint, files_among, name_inputs
 from trust_jax.data.recording.read import is_recording
+from trust_jax.data.settings_file import check_score_scale
 from trust_jax.data.storage import printable
 from trust_jax.data.video.streams import VIDEO_SUFFIXES, Input, Stream, parse_inputs
 from trust_jax.detection.health import problems
@@ -89,6 +90,7 @@ def detect(
         source, earlier = source_of(one), folder.resumed()
         if earlier:
             source.continue_from(earlier)
+        check_score_scale(options.settings, source.spec.score_scale, one)
         adapter = _adapter(options, source, earlier)
         state = adapter.init(source.spec)
         run = _describe(one, source, options, settings_of(state))

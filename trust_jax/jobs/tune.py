@@ -48,7 +48,7 @@ class Tuned(NamedTuple):
         held_out: On videos that the search never saw.
     """
 
-    settings: dict[str, Any]
+    settings: settings_file.TunedSettings
     searched: Comparison
     held_out: Comparison
 
@@ -91,9 +91,13 @@ def tune(
 def search(videos: Sequence[LabelledRecording], options: TuneOptions) -> Tuned:
     """Searches on some of the videos, and checks the best settings on the others."""
     searched, held_out = (Benchmark(part, options.class_map) for part in split(videos, options))
+    specs = searched.specs + held_out.specs
+    for video, spec in zip(searched.videos + held_out.videos, specs, strict=True):
+        settings_file.check_score_scale(options.settings, spec.score_scale, video.path)
     changes, before, after = _search(searched, options)
     checked = _compare(held_out, *_scores(held_out, [{}, changes], options))
     kept = options.settings | changes if checked.gain.mean >= 0 else options.settings
+    kept = settings_file.tuned_on(kept, (spec.score_scale for spec in specs))
     return Tuned(kept, _compare(searched, before, after), checked)
 
 
