@@ -23,7 +23,7 @@ from tabulate import tabulate
 from experiments.long_runs import RECORDING, VIDEO, repeat_recording
 from experiments.timing import describe_machine, median_timing
 from trust_jax import load_recording, make_adapter, read_video, run, smooth
-from trust_jax.data.formats.registry import WRITERS
+from trust_jax.data.formats.registry import WRITERS, Writer
 from trust_jax.evaluation import export
 from trust_jax.jobs.detect import detect
 from trust_jax.jobs.evaluate import evaluate
@@ -100,7 +100,7 @@ def replays(recording: Path, labels: Path, out: Path) -> Iterator[Workload]:
         yield Workload(" ".join(["detect", *offline]), arguments, call)
     call = functools.partial(evaluate, out, EvaluateOptions(labels=labels))
     yield Workload("evaluate", ["evaluate", out, f"--labels={labels}"], call)
-    for name in WRITERS:
+    for name in (name for name, writer in WRITERS.items() if isinstance(writer, Writer)):
         arguments = ["export", out, f"--format={name}", f"--out={out / name}", "--overwrite"]
         call = functools.partial(
             export.export, out, out / name, name, export.Options(overwrite=True)

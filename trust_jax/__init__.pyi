@@ -10,6 +10,7 @@ from .detection.methods import make_adapter as make_adapter
 from .detection.offline.window import smooth as smooth
 from .detection.replay import run as run
 from .errors import InputError as InputError
+from .evaluation.export import export as export
 from .jobs.detect import detect as detect
 from .jobs.tune import tune as tune
 from .models.detector import load_detector as load_detector

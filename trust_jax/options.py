@@ -260,14 +260,19 @@ class EvaluateOptions(PairingOptions):
 
 
 class ExportOptions(PairingOptions, ReplaceOptions):
-    """The flags of `export`: labels, class_map, video, first_frame, boxes and overwrite."""
+    """The flags of `export`: labels, class_map, video, first_frame, boxes, every and overwrite."""
 
+    video: str | None = flag(
+        "For a training set, the footage, if the run cannot find it. Otherwise the video's name."
+    )
     format: str | None = _one_of("trust_jax.data.formats.registry:WRITERS", "What to write.")
     boxes: str | None = _one_of(
         ["all", "shown", "tracked"],
         "Whether to keep the weak boxes that mAP needs, only those that reach the threshold, or "
-        "only those that also have a track. Default: tracked for MOT, else all.",
+        "only those that also have a track. Default: shown for training sets and csv, tracked for "
+        "MOT, else all.",
     )
+    every: int = flag("Export only frames 0, N, 2N and so on.", _within(int, 1), 1)
 
 
 class TuneOptions(MethodOptions, LabelOptions, ReplaceOptions):

@@ -202,7 +202,7 @@ def test_nothing_is_mixed_up_or_overwritten(out, tmp_path):
         (run, labels, Options(labels=labels, overwrite=True), "one of the inputs"),
         (run, labels, Options(labels=out.parent / "clips", overwrite=True), "one of the inputs"),
         (run, out.parent / "recordings/clip0.clear.npz", Options(overwrite=True), "the inputs"),
-        (run, run / "run.json", Options(overwrite=True), "one of the inputs"),
+        (run, run / "run.json", Options(overwrite=True), "belongs to a run"),
         (tmp_path, tmp_path / "a.json", Options(), "holds no results"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -70,18 +70,23 @@ def evaluate(inputs: list[str], chosen: options.EvaluateOptions) -> None:
 
 
 def export(inputs: list[str], to: options.OutOptions, chosen: options.ExportOptions) -> None:
-    """Convert the results of detect for another tool.
+    """Turn the results of detect into a training set, or convert them for another tool.
 
+        trust-jax export out/drive --format=yolo --every=10 --out=dataset
         trust-jax export out/drive --format=coco --out=results.json
 
-    INPUT is a folder that detect wrote, or one with several inside. With --labels, the output has
+    INPUT is a folder that detect wrote, or one with several inside. yolo, coco_dataset and cvat
+    write a folder with the frames as images. The others write results, which with --labels have
     that file's image ids, category ids and frame names, and only its frames and classes.
     """
     from trust_jax.evaluation.export import export
+    from trust_jax.jobs.signals import interruptible
 
     if not chosen.format:
         raise UsageError("Say what to write with --format. See --help.")
-    for path, count in export(Path(_only(inputs)), to.out, chosen.format, chosen).items():
+    with interruptible():
+        counts = export(_only(inputs), to.out, chosen.format, chosen)
+    for path, count in counts.items():
         print(f"Wrote {count} boxes to {path}")
 
 

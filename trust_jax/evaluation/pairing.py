@@ -1,7 +1,7 @@
 """Finds the folders that `detect` wrote, and the labelled video that each one shows."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,17 +19,38 @@ from trust_jax.runs.manifest import DetectManifest
 logger = logging.getLogger(__name__)
 
 
+class Run(NamedTuple):
+    """A folder that `detect` wrote, and its run.json."""
+
+    folder: Path
+    manifest: DetectManifest
+
+    @property
+    def input(self) -> Path:
+        """What it read, as its command line named it."""
+        return Path(self.manifest.input or self.folder)
+
+    def sources(self) -> Iterator[tuple[tuple[int, int] | None, str | None]]:
+        """Yields each frame's width and height and its file's name, where they are known."""
+        listed: list[Path] = []
+        for number, note in enumerate(results.frame_notes(*self)):
+            if number == 0 and not note and self.input.is_dir():  # 0.2.0 stored neither.
+                listed = list_files(self.input, IMAGE_SUFFIXES)
+            size, file = note.get("size"), note.get("file")
+            yield size and tuple(size), listed[number].name if number < len(listed) else file
+
+
 class LabelledRun(NamedTuple):
     """A results folder and its labels.
 
     Attributes:
-        folder: What `detect` wrote.
+        run: What `detect` wrote.
         name: CLIP, or CLIP.CONDITION for a copy under synthetic drift.
         clip: The labelled video.
         alignment: The frames and classes that both have.
     """
 
-    folder: Path
+    run: Run
     name: str
     clip: str
     alignment: Alignment
@@ -44,48 +65,48 @@ def chosen_labels(options: PairingOptions) -> dict[str, Labels]:
 
 
 def pair_runs(
-    folders: list[Path], label_set: Mapping[str, Labels], class_map: Mapping[str, str]
+    runs: list[Run], label_set: Mapping[str, Labels], class_map: Mapping[str, str]
 ) -> list[LabelledRun]:
-    """Returns each of the results `folders` with its labels."""
+    """Returns each of `runs` with its labels."""
     paired: dict[str, LabelledRun] = {}
-    for folder in folders:
-        name = _video_name(folder, input_of(folder), label_set, is_alone=len(folders) == 1)
+    for run in runs:
+        name = _video_name(run.folder, run.input, label_set, is_alone=len(runs) == 1)
         if name in paired:
-            raise InputError(f"{folder} is a second run on {name}. Give one method's folder.")
+            raise InputError(f"{run.folder} is a second run on {name}. Give one method's folder.")
         clip, labels = labels_for(name, label_set)
         try:
-            classes = DetectManifest.read(folder).classes
-            alignment = Alignment(labels, classes, video_info_of_run(folder), class_map)
+            alignment = Alignment(labels, run.manifest.classes, video_info_of_run(run), class_map)
         except InputError as error:
-            raise InputError(f"{folder}: {error}") from None
-        paired[name] = LabelledRun(folder, name, clip, alignment)
+            raise InputError(f"{run.folder}: {error}") from None
+        paired[name] = LabelledRun(run, name, clip, alignment)
     return list(paired.values())
 
 
-def find_runs(folder: Path) -> list[Path]:
-    """Returns `folder` if it holds a run, or else the folders inside it that do."""
+def find_runs(folder: Path) -> list[Run]:
+    """Returns the run in `folder` if it holds one, or else those in the folders inside it."""
     inside = [] if (folder / manifest.FILE).exists() else sorted(folder.rglob(manifest.FILE))
-    runs = [path.parent for path in inside] or [folder]
+    runs = [Run(each, DetectManifest.read(each)) for each in [p.parent for p in inside] or [folder]]
     for run in runs:
-        if not DetectManifest.read(run).complete:
-            logger.warning("%s did not finish; taking the frames that ran.", run)
+        if not run.manifest.complete:
+            logger.warning("%s did not finish; taking the frames that ran.", run.folder)
     return runs
 
 
-def input_of(folder: Path) -> Path:
-    """Returns what a run read, as its command line named it."""
-    return Path(DetectManifest.read(folder).input or folder)
-
-
-def video_info_of_run(folder: Path) -> VideoInfo:
-    """Describes the frames that a run saw."""
-    run, source = DetectManifest.read(folder), input_of(folder)
-    sizes, names = results.frame_values(folder, "size"), results.frame_values(folder, "file")
-    if names is None and sizes is None and source.is_dir():  # 0.2.0 stored neither.
-        names = [file.name for file in list_files(source, IMAGE_SUFFIXES)]
-    is_cut = not run.complete or run.max_frames == run.frames or "max_frames" in run.edits
-    info = VideoInfo(run.frames, sizes, names, run.fps, is_cut, first_image_id=run.first_image_id)
-    return with_input_kind(info, source)
+def video_info_of_run(run: Run) -> VideoInfo:
+    """Describes the frames that a run saw. Sizes and names count only if every frame has one."""
+    noted, sources = run.manifest, list(run.sources())
+    sizes = [list(size) for size, _ in sources if size]
+    names = [name for _, name in sources if name]
+    is_cut = not noted.complete or noted.max_frames == noted.frames or "max_frames" in noted.edits
+    info = VideoInfo(
+        noted.frames,
+        sizes if 0 < len(sizes) == noted.frames else None,
+        names if 0 < len(names) == noted.frames else None,
+        noted.fps,
+        is_cut,
+        first_image_id=noted.first_image_id,
+    )
+    return with_input_kind(info, run.input)
 
 
 def _video_name(run: Path, source: Path, label_set: Mapping[str, Labels], is_alone: bool) -> str:

@@ -16,7 +16,6 @@ from trust_jax.evaluation.report import VideoResult, gains, summarise
 from trust_jax.evaluation.tracking import count_shown, count_tracks
 from trust_jax.options import EvaluateOptions
 from trust_jax.runs.folder import write_metrics
-from trust_jax.runs.manifest import DetectManifest
 from trust_jax.runs.results import BoxTable
 
 VERSION = 1
@@ -43,14 +42,14 @@ def evaluate(folder: Path, options: EvaluateOptions) -> dict[str, Any]:
     return report
 
 
-def _score(run: LabelledRun) -> VideoResult:
-    predictions, alignment = BoxTable.from_folder(run.folder), run.alignment
+def _score(paired: LabelledRun) -> VideoResult:
+    predictions, alignment = BoxTable.from_folder(paired.run.folder), paired.alignment
     matches = Scorer(alignment).matches(predictions)
-    thresholds = DetectManifest.read(run.folder).thresholds
+    thresholds = paired.run.manifest.thresholds
     has_tracks = alignment.labels.has_tracks
     tracks = count_tracks(alignment, predictions, thresholds) if has_tracks else None
     shown = count_shown(alignment, predictions, thresholds)
-    return VideoResult(run.name, run.clip, alignment.labels, matches, tracks, shown)
+    return VideoResult(paired.name, paired.clip, alignment.labels, matches, tracks, shown)
 
 
 def _explain_gaps(report: Mapping[str, Any], videos: list[VideoResult]) -> None:

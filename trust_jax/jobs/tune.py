@@ -21,7 +21,7 @@ from trust_jax.evaluation.bootstrap import Interval, paired_interval
 from trust_jax.evaluation.report import TITLES, markdown
 from trust_jax.iterators import progress
 from trust_jax.options import TuneOptions
-from trust_jax.runs.folder import is_part_of_run
+from trust_jax.runs.folder import check_not_part_of_run
 from trust_jax.types import Adapter, Location
 
 _BATCH = 8
@@ -78,8 +78,7 @@ def tune(
     if path:
         if not settings_file.is_settings(path):
             check_not_input(path, [options.labels, *(video.path for video in videos)])
-        if is_part_of_run(path):
-            raise InputError(f"{path} belongs to a run of detect. Choose another --out.")
+        check_not_part_of_run(path)
         check_out_file(path, options.overwrite)
     tuned = search(videos, options)
     if path and jax.process_index() == 0:

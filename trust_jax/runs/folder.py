@@ -186,13 +186,15 @@ def own_files(folder: Path, run: manifest.Manifest | None) -> set[str]:
     return {name for name, path in paths.items() if path.is_file() and path.resolve() == path}
 
 
-def is_part_of_run(path: Path) -> bool:
-    """Returns whether a run of `detect` in the file's folder depends on it."""
+def check_not_part_of_run(path: Path) -> None:
+    """Refuses an --out that a run of `detect` in the file's folder depends on."""
+    names: set[str] = set()
     with contextlib.suppress(InputError):
         if _holds_run(path.parent, manifest.DetectManifest):
             own = own_files(path.parent, manifest.DetectManifest.read(path.parent))
-            return bool(own) and path.name in (*own, manifest.FILE, METRICS)
-    return False
+            names = own and {*own, manifest.FILE, METRICS, _LISTING}
+    if path.name in names:
+        raise InputError(f"{path} belongs to a run of detect. Choose another --out.")
 
 
 def _holds_run(folder: Path, kind: type[manifest.Manifest]) -> bool:

@@ -2,19 +2,25 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import orjson
 
 from trust_jax.data import text
 from trust_jax.data.class_names import plain_name
+from trust_jax.data.exported_folder import Files
 from trust_jax.data.formats import detections
 from trust_jax.data.formats.detections import DetectionFile, ExportFrame, Hints, frame_index
 from trust_jax.data.formats.parsed_file import ParsedFile
 from trust_jax.data.labels import file_names
 from trust_jax.data.labels.table import Annotation, Labels, Numbering, Role, class_name, frame_range
+from trust_jax.data.storage import printable
 from trust_jax.errors import InputError
 
 _Fields = Mapping[str, Any]
@@ -68,16 +74,57 @@ def read_detections(source: ParsedFile, hints: Hints) -> DetectionFile | None:
 
 def write(frames: Iterable[ExportFrame]) -> Iterator[bytes]:
     return detections.json_list(
-        {
-            "image_id": frame.image_id,
-            "category_id": frame.classes[label][0],
-            "bbox": box,
-            "score": score,
-            **({"track_id": track} if track >= 0 else {}),
-        }
+        _box_fields(frame.image_id, frame.classes[label][0], box, score, track)
         for frame in frames
         for box, score, label, track in frame.rows(detections.xywh(frame.boxes["box"]))
     )
+
+
+def write_set(frames: Iterable[ExportFrame]) -> Files:
+    """COCO's own layout, in which Datumaro and CVAT look for the labels by their name."""
+    videos: dict[str, int] = {}
+    classes: Sequence[tuple[Any, str]] = ()
+    with tempfile.TemporaryFile() as images, tempfile.TemporaryFile() as boxes:
+        box_ids = itertools.count(1)  # pycocotools takes an id of 0 for no match.
+        for image_id, frame in enumerate(frames, start=1):
+            yield f"images/{frame.file_name}", [frame.jpeg]
+            image = {
+                "id": image_id,
+                "file_name": frame.file_name,
+                "width": frame.size[0],
+                "height": frame.size[1],
+                "video_id": videos.setdefault(frame.video, len(videos) + 1),
+                "frame_id": frame.number,
+            }
+            _append(images, image)
+            for box, score, label, track in frame.rows(detections.xywh(frame.boxes["box"])):
+                fields = _box_fields(image_id, frame.classes[label][0], box, score, track)
+                extent = {"area": round(box[2] * box[3], 4), "iscrowd": 0, "segmentation": []}
+                _append(boxes, {"id": next(box_ids), **fields, **extent})
+            classes = frame.classes
+        head = {
+            "info": {"description": "Labelled by a model, with trust-jax"},
+            "licenses": [],
+            "categories": [{"id": id_, "name": name, "supercategory": ""} for id_, name in classes],
+            "videos": [{"id": id_, "name": printable(name)} for name, id_ in videos.items()],
+        }
+        images.seek(0)
+        boxes.seek(0)
+        opening = orjson.dumps(head).removesuffix(b"}") + b',\n"images":['
+        document = [opening], images, [b'\n],\n"annotations":['], boxes, [b"\n]}\n"]
+        yield "annotations/instances_default.json", itertools.chain(*document)
+
+
+def _box_fields(
+    image_id: Any, category_id: Any, box: list[float], score: float, track: int
+) -> dict[str, Any]:
+    fields = {"image_id": image_id, "category_id": category_id, "bbox": box, "score": score}
+    return fields | ({"track_id": track} if track >= 0 else {})
+
+
+def _append(entries: IO[bytes], entry: _Fields) -> None:
+    """Adds to the inside of a JSON list, which waits on disk so that memory stays flat."""
+    entries.write((b",\n" if entries.tell() else b"\n") + orjson.dumps(entry))
 
 
 def _numbered_results(

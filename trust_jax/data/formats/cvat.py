@@ -1,9 +1,16 @@
 """CVAT's XML 1.1, "for images" and "for video"."""
 
+import contextlib
 import itertools
+import re
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
+from xml.sax.saxutils import escape
 
+from trust_jax.data.exported_folder import Files
+from trust_jax.data.formats.detections import ExportFrame
 from trust_jax.data.formats.parsed_file import ParsedFile
 from trust_jax.data.labels import file_names, table
 from trust_jax.data.labels.table import AnnotatedImage, Annotation, Box, Labels, class_name
@@ -11,6 +18,32 @@ from trust_jax.errors import InputError
 
 _SHAPES = ("box", "polygon", "ellipse", "mask")
 """Those with an area. Points, lines, skeletons and tags are no objects to detect."""
+
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_HEAD = """<?xml version="1.0" encoding="utf-8"?>
+<annotations>
+  <version>1.1</version>
+  <meta>
+    <task>
+      <id>0</id>
+      <name>{name}</name>
+      <size>{count}</size>
+      <mode>interpolation</mode>
+      <start_frame>0</start_frame>
+      <stop_frame>{last}</stop_frame>
+      <frame_filter>step={step}</frame_filter>
+      <labels>
+{labels}      </labels>
+      <original_size><width>{size[0]}</width><height>{size[1]}</height></original_size>
+    </task>
+  </meta>
+"""
+_LABEL = "        <label><name>{}</name><attributes></attributes></label>\n"
+# CVAT drops a box that is not a keyframe, and puts its own interpolation there.
+_BOX = (
+    b'    <box frame="%d" outside="%d" occluded="0" keyframe="1" '
+    b'xtl="%.2f" ytl="%.2f" xbr="%.2f" ybr="%.2f" z_order="0"></box>\n'
+)
 
 
 def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
@@ -37,6 +70,63 @@ def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
     size = [float(root.findtext(f"meta//original_size/{key}") or 0) for key in ("width", "height")]
     frames = table.frame_range(first, int(last) + 1, str(path))[::step]
     return {"": Labels.from_annotations(names, annotations, frames, size)}
+
+
+def write_set(frames: Iterable[ExportFrame]) -> Files:
+    """One video's tracks, under its own frame numbers, as a task with a frame step has them."""
+    # The file is ordered by track. A nameless database sorts on disk, so memory stays flat.
+    with contextlib.closing(sqlite3.connect("")) as boxes, _disk_errors():
+        boxes.execute("CREATE TABLE boxes (track, label, frame, x0, y0, x1, y1)")
+        count, sizes, lone_ids = 0, set(), itertools.count(-1, -1)
+        for count, frame in enumerate(frames, start=1):
+            if count == 1:
+                names = [_as_xml(name) for _, name in frame.classes]
+            yield f"images/frame_{frame.number:06d}.jpg", [frame.jpeg]
+            rows = (
+                (track if track >= 0 else next(lone_ids), label, frame.number, *box)
+                for box, _, label, track in frame.rows(frame.boxes["box"])
+            )
+            boxes.executemany("INSERT INTO boxes VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            sizes.add(frame.size)
+        step = frame.number // (count - 1) if count > 1 else 1
+        head = _HEAD.format(
+            name=_as_xml(_NOT_IN_XML.sub("_", frame.video)),
+            count=count,
+            last=frame.number,
+            step=step,
+            labels="".join(map(_LABEL.format, names)),
+            size=frame.size if len(sizes) == 1 else (0, 0),  # Datumaro needs one, even if unknown.
+        )
+        ordered = boxes.execute("SELECT * FROM boxes ORDER BY track < 0, abs(track), label, frame")
+        tracks = _written_tracks(ordered, names, step, frame.number)
+        yield "annotations.xml", itertools.chain([head.encode()], tracks, [b"</annotations>\n"])
+
+
+def _written_tracks(
+    boxes: Iterable[tuple], names: Sequence[str], step: int, last: int
+) -> Iterator[bytes]:
+    """A track of CVAT's has one label, and lasts until a box says that it is outside."""
+    for number, ((_, label), rows) in enumerate(itertools.groupby(boxes, lambda row: row[:2])):
+        yield f'  <track id="{number}" label="{names[label]}" source="auto">\n'.encode()
+        for (_, _, frame, *box), following in itertools.pairwise(itertools.chain(rows, [()])):
+            yield _BOX % (frame, False, *box)
+            if frame < last and following[2:3] != (frame + step,):
+                yield _BOX % (frame + step, True, *box)
+        yield b"  </track>\n"
+
+
+def _as_xml(name: str) -> str:
+    if _NOT_IN_XML.search(name):
+        raise InputError(f"XML cannot hold the class name {name!a}. Choose another --format.")
+    return escape(name, {'"': "&quot;", "\t": "&#9;", "\n": "&#10;", "\r": "&#13;"})
+
+
+@contextlib.contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise InputError(f"Cannot sort the tracks: {error}. Set TMPDIR to a roomy disk.") from None
 
 
 def _image(image: Element, path: Path) -> AnnotatedImage:

@@ -47,19 +47,25 @@ class ExportFrame(NamedTuple):
         video: Its video's name.
         number: Scalabel's `frameIndex`.
         mot_number: MOTChallenge's, from 1.
-        file_name: Its file's name.
+        file_name: Its image's, if it has one. No two frames of a training set share a stem.
         image_id: COCO's.
         classes: The id and the name of each class.
         boxes: `BOX` records, whose labels index `classes`.
+        time: Seconds from the video's first frame.
+        size: In a training set, its image's width and height. The boxes then lie inside.
+        jpeg: In a training set, its image.
     """
 
     video: str
     number: int
     mot_number: int
-    file_name: str
+    file_name: str | None
     image_id: Any
     classes: Sequence[tuple[Any, str]]
     boxes: np.ndarray
+    time: float | None = None
+    size: tuple[int, int] = (0, 0)
+    jpeg: bytes = b""
 
     def rows(self, geometry: np.ndarray) -> Iterator[tuple[list[float], float, int, int]]:
         """Yields each box's `geometry`, score, label and track as plain numbers."""

@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trust_jax.data import text
+from trust_jax.data.exported_folder import Files
 from trust_jax.data.formats import (
     coco,
+    csv_table,
     cvat,
     kitti,
     label_studio,
@@ -32,7 +34,7 @@ from trust_jax.errors import InputError
 
 
 class Writer(NamedTuple):
-    """How `export` writes a format.
+    """How `export` writes a format that is one file.
 
     Attributes:
         write: Encodes the frames, one in memory at a time.
@@ -47,6 +49,22 @@ class Writer(NamedTuple):
     needs_image_ids: bool = False
 
 
+class SetWriter(NamedTuple):
+    """How `export` writes a training set: a folder of images and their labels.
+
+    Attributes:
+        write: Yields the files, with one frame in memory at a time.
+        suffix: That of the file with all the labels, if there is one. It can be written alone.
+        is_per_video: Whether each video needs a folder of its own.
+        boxes: The default of --boxes.
+    """
+
+    write: Callable[[Iterable[ExportFrame]], Files]
+    suffix: str | None = None
+    is_per_video: bool = False
+    boxes: str = "shown"
+
+
 class Format(NamedTuple):
     """A format's readers, which return None for a file in another format, and its writers.
 
@@ -56,12 +74,16 @@ class Format(NamedTuple):
         writers: By their name for `export --format`.
     """
 
-    read_labels: Callable[[ParsedFile], dict[str, Labels] | None]
+    read_labels: Callable[[ParsedFile], dict[str, Labels] | None] | None = None
     read_detections: Callable[[ParsedFile, Hints], DetectionFile | None] | None = None
-    writers: Mapping[str, Writer] = {}
+    writers: Mapping[str, Writer | SetWriter] = {}
 
 
-_COCO = {"coco": Writer(coco.write, "all", needs_image_ids=True)}
+_COCO: dict[str, Writer | SetWriter] = {
+    "coco": Writer(coco.write, "all", needs_image_ids=True),
+    "coco_dataset": SetWriter(coco.write_set, ".json"),
+}
+_CVAT = {"cvat": SetWriter(cvat.write_set, ".xml", is_per_video=True)}
 _SCALABEL = {"scalabel": Writer(scalabel.write, "all")}
 _MOT = {
     name: Writer(functools.partial(mot.write, with_classes=stated), "tracked", mot.EXPORTED_LINE)
@@ -69,14 +91,15 @@ _MOT = {
 }
 
 FORMATS = {
-    "YOLO": Format(yolo.read_labels),
+    "YOLO": Format(yolo.read_labels, writers={"yolo": SetWriter(yolo.write_set)}),
     "COCO JSON": Format(coco.read_labels, coco.read_detections, _COCO),
     "Label Studio JSON": Format(label_studio.read_labels),
     "Scalabel JSON": Format(scalabel.read_labels, writers=_SCALABEL),
-    "CVAT XML": Format(cvat.read_labels),
+    "CVAT XML": Format(cvat.read_labels, writers=_CVAT),
     "Pascal VOC XML": Format(voc.read_labels),
     "KITTI tracking": Format(kitti.read_labels),
     "VisDrone": Format(visdrone.read_labels),
+    "CSV": Format(writers={"csv": Writer(csv_table.write, "shown")}),
     "MOTChallenge": Format(mot.read_labels, mot.read_detections, _MOT),
 }
 """The readers are tried in this order. MOTChallenge is last, since it takes any table."""
@@ -142,9 +165,10 @@ def own_name(path: Path) -> str:
 
 
 def _read(source: ParsedFile) -> dict[str, Labels]:
-    for title, each in FORMATS.items():
+    readers = {title: each.read_labels for title, each in FORMATS.items() if each.read_labels}
+    for title, read in readers.items():
         with text.expecting(title, source.path):
-            if (videos := each.read_labels(source)) is not None:
+            if (videos := read(source)) is not None:
                 return {
                     name or own_name(source.path): roboflow.as_resized(labels, source.path)
                     for name, labels in videos.items()
@@ -152,7 +176,7 @@ def _read(source: ParsedFile) -> dict[str, Labels]:
     layouts = ([file for glob in layout for file in source.files(glob)] for layout in _LAYOUTS)
     if files := next(filter(None, layouts), None):
         return _read_each(files)
-    raise InputError(f"{source.path} labels no frames in any known format: {', '.join(FORMATS)}.")
+    raise InputError(f"{source.path} labels no frames in any known format: {', '.join(readers)}.")
 
 
 def _read_each(files: list[Path]) -> dict[str, Labels]:

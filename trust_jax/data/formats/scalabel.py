@@ -17,6 +17,7 @@ from trust_jax.errors import InputError
 _BDD_CLASSES = ("pedestrian", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle")
 _BDD_IGNORED = {"other person": "pedestrian", "other vehicle": "car", "trailer": "truck"}
 """BDD100K's unscored categories, and the class for which each is a region to ignore."""
+_BDD_NAME = "{}-{:07d}.jpg"
 
 # Scalabel's schema calls these optional, but under pydantic 2 its loader insists on them.
 _OTHER_SHAPES = dict.fromkeys(("box3d", "poly2d", "rle", "graph"))
@@ -88,7 +89,7 @@ def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
 def write(frames: Iterable[ExportFrame]) -> Iterator[bytes]:
     return json_list(
         {
-            "name": _in_utf8(frame.file_name),
+            "name": _in_utf8(frame.file_name or _BDD_NAME.format(frame.video, frame.number + 1)),
             "videoName": _in_utf8(frame.video),
             "frameIndex": frame.number,
             "url": None,

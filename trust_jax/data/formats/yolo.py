@@ -5,12 +5,17 @@ Darknet, Ultralytics, CVAT, Roboflow and Label Studio differ in where the files 
 
 import itertools
 import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from trust_jax.data import text
+from trust_jax.data.exported_folder import Files
+from trust_jax.data.formats.detections import ExportFrame
 from trust_jax.data.formats.parsed_file import ParsedFile, sample_row
 from trust_jax.data.images import IMAGE_SUFFIXES, list_files
 from trust_jax.data.labels import file_names
@@ -27,6 +32,11 @@ from trust_jax.errors import InputError
 NAME_FILES = ("data.yaml", "dataset.yaml", "obj.names", "classes.txt", "_darknet.labels")
 
 _FRACTION = re.compile(r"-?[01]([.,]\d*)?|\d\.?\d*[eE]-\d+")
+
+# Without a `path`, Ultralytics looks beside the file, so the folder can be moved.
+_SPLITS = """train: images
+val: images  # Scores on the training images flatter. Name other images here, labelled by hand.
+"""
 
 
 def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
@@ -47,6 +57,29 @@ def read_labels(source: ParsedFile) -> dict[str, Labels] | None:
         empty = _listed_images(source.path, files) - {file.stem for file in files}
         images += [AnnotatedImage(name, FRACTIONS, []) for name in sorted(empty)]
     return {"": Labels.from_images(list((names or {}).values()), images)}
+
+
+def write_set(frames: Iterable[ExportFrame]) -> Files:
+    """Ultralytics' layout. An image without objects has an empty text file."""
+    classes: Sequence[tuple[Any, str]] = ()
+    for frame in frames:
+        yield f"images/{frame.file_name}", [frame.jpeg]
+        yield f"labels/{file_names.stem(str(frame.file_name))}.txt", _written_rows(frame)
+        classes = frame.classes
+    # Always in quotes, since YAML's versions disagree on which bare words are text.
+    names = (
+        yaml.safe_dump(name, default_style='"', allow_unicode=True, width=sys.maxsize)
+        for _, name in classes
+    )
+    entries = "".join(f"  {number}: {name}" for number, name in enumerate(names))
+    yield "data.yaml", [f"{_SPLITS}nc: {len(classes)}\nnames:\n{entries}".encode()]
+
+
+def _written_rows(frame: ExportFrame) -> Iterator[bytes]:
+    # A centre has one more decimal than the corners, so that no box is rounded out of the image.
+    low, high = np.hsplit((frame.boxes["box"] / np.tile(frame.size, 2)).round(6), 2)
+    rows = np.column_stack([frame.boxes["label"], (low + high) / 2, high - low])
+    return (b"%d %.7f %.7f %.6f %.6f\n" % tuple(row) for row in rows.tolist())
 
 
 def _label_files(path: Path) -> list[Path]:
