@@ -60,7 +60,7 @@ def measure(name: str, out: Path, *arguments: object) -> tuple:
     subprocess.run([*command, "--max_frames=2"], check=True, stdout=subprocess.DEVNULL)
     start = time.perf_counter()
     # Linux counts a parent's memory in its child's peak, so a small process goes between.
-    report = subprocess.check_output([sys.executable, "-c", _REPORT_USAGE, *command], text=True)
+    report = subprocess.check_output([sys.executable, "-c", REPORT_USAGE, *command], text=True)
     seconds = time.perf_counter() - start
     kibibytes, cpu_seconds = map(float, report.split()[-2:])
     frames = sum(
@@ -72,7 +72,7 @@ def measure(name: str, out: Path, *arguments: object) -> tuple:
     return name, frames, round(kibibytes / 1024), round(seconds, 1), round(cpu_seconds, 1), finite
 
 
-_REPORT_USAGE = """
+REPORT_USAGE = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
 usage = resource.getrusage(resource.RUSAGE_CHILDREN)
