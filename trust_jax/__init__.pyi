@@ -18,6 +18,7 @@ from .models.segmenter import load_segmenter as load_segmenter
 from .runs.state import load_state as load_state
 from .runs.state import save_state as save_state
 from .segmentation.methods import make_segmentation_adapter as make_segmentation_adapter
+from .tracker import Tracker as Tracker
 from .types import GRADED as GRADED
 from .types import MODERATE as MODERATE
 from .types import SATURATING as SATURATING

@@ -13,6 +13,9 @@ from trust_jax.errors import InputError
 from trust_jax.filters.arrays import select, to_simplex
 from trust_jax.types import NOMINAL_INTERVAL, DetectorSpec, FrameOutputs, split_time
 
+UNKNOWN_SIDE = 2**17
+"""The width and height of an image whose size is not known. No box reaches that far."""
+
 _MAX_INTERVAL = 3600.0  # Longer than any lifetime, and its cube is still a modest float32.
 _MIN_GAP = 0.5  # Seconds. A longer interval sets the pace only if the one before was as long.
 _MIN_REMAINDER_CHANGE = 1e-4  # Seconds.

@@ -6,13 +6,15 @@ import jax
 import numpy as np
 
 from trust_jax.detection.frames import pad_detections
+from trust_jax.detection.given import CLASS_NAME
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.types import Detections, DetectorSpec, FrameOutputs
 
 if TYPE_CHECKING:
     import supervision
 
-_CLASS_NAME = "class_name"  # supervision's own key in `Detections.data`.
+SOURCE_QUERY = "source_query"
+"""The key in `Detections.data` of each box's index among the detector's; -1 while it coasts."""
 
 
 def to_supervision(
@@ -36,8 +38,8 @@ def to_supervision(
         class_id=found.labels[shown],
         tracker_id=found.track_ids[shown],
         data={
-            _CLASS_NAME: np.array([spec.class_names[label] for label in found.labels[shown]], str),
-            "source_query": found.source_query[shown],
+            CLASS_NAME: np.array([spec.class_names[label] for label in found.labels[shown]], str),
+            SOURCE_QUERY: found.source_query[shown],
         },
     )
 
@@ -54,9 +56,9 @@ def from_supervision(
     Classes go by `data["class_name"]` if there is one, or else `class_id` indexes those of `spec`.
     """
     labels, scores = detections.class_id, detections.confidence
-    if _CLASS_NAME in detections.data:
+    if CLASS_NAME in detections.data:
         index = {name: label for label, name in enumerate(spec.class_names)}
-        names = [str(name) for name in detections.data[_CLASS_NAME]]
+        names = [str(name) for name in detections.data[CLASS_NAME]]
         for name in sorted(set(names) - index.keys()):
             raise unknown_name("class for this spec:", name, index)
         labels = np.array([index[name] for name in names], int)
