@@ -18,6 +18,7 @@ import supervision as sv
 from pycocotools.coco import COCO
 
 import trust_jax
+from tests.docs.examples import blocks
 from tests.fakes import SquareDetector, contents, read_lines, recording_arrays, squares, write_video
 from trust_jax import InputError, export
 from trust_jax.cli.main import main
@@ -397,3 +398,10 @@ def test_a_killed_export_leaves_no_set_and_needs_no_jax(crowd, tmp_path):
     assert [path.name for path in tmp_path.glob("[!.]*")] == ["first"]
     export(crowd, tmp_path / "second", "cvat")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["first", "second"]
+
+
+def test_the_manuals_example_counts_one_car(capsys):
+    page = Path(__file__).parents[2] / "docs/exports.md"
+    (code,) = (code for _, code in blocks(page) if "LineZone" in code)
+    exec(code, {})
+    assert capsys.readouterr().out == "1 crossed, and 1 entered the zone\n"
