@@ -66,6 +66,13 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(filter(None, flags.ListParser().parse(value) if isinstance(value, str) else value))
 
 
+def _class_names(value: Any) -> tuple[str, ...]:
+    names = _names(dict.fromkeys(value.values()) if isinstance(value, Mapping) else value)
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("it takes names, or a dictionary from class ids to names")
+    return names
+
+
 def _width_and_height(value: Any) -> tuple[int, int]:
     text = value if isinstance(value, str) else "x".join(map(str, value))
     if not (sides := re.fullmatch("([1-9][0-9]{0,5})x([1-9][0-9]{0,5})", text)):
@@ -136,7 +143,7 @@ class ModelOptions(Options):
 
 
 class DetectorOptions(ModelOptions):
-    classes: Any = flag("What to look for, as in car,traffic light.", _names)
+    classes: Any = flag("What to look for, as in car,traffic light.", _class_names)
     classes_file: Path | None = flag("The same from a file: one name a line, or JSON.", _path)
     size: int | None = flag("The short side that the network sees.", _within(int, 1))
     tile_size: int | None = flag("Also look at tiles of this side in pixels.", _within(int, 1))

@@ -5,19 +5,24 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
 
 from trust_jax.data.class_names import spelled_as
 from trust_jax.data.images import list_files
 from trust_jax.data.inputs import Fingerprint, files_among, name_inputs
 from trust_jax.data.recording.read import is_recording
+from trust_jax.data.score_scale import SCALES
 from trust_jax.data.settings_file import check_score_scale
 from trust_jax.data.storage import printable
 from trust_jax.data.video.streams import VIDEO_SUFFIXES, Input, Stream, parse_inputs
 from trust_jax.detection.health import problems
 from trust_jax.detection.methods import METHODS, make_adapter
+from trust_jax.detection.score_scale import ScaledState, with_stream_scale
 from trust_jax.detection.settings import settings_of, with_settings
 from trust_jax.errors import CutShort, InputError
 from trust_jax.iterators import progress
@@ -29,9 +34,9 @@ from trust_jax.runs import migrate, summary
 from trust_jax.runs.checkpoint import Checkpoint
 from trust_jax.runs.folder import RunFolder, own_files, remove_metrics
 from trust_jax.runs.manifest import DetectManifest
-from trust_jax.runs.outputs import OUTPUTS, Frame, Output
+from trust_jax.runs.outputs import OUTPUTS, Frame, Output, Unadapted
 from trust_jax.settings import upgraded_settings
-from trust_jax.types import Adapter, Images, Location
+from trust_jax.types import Adapter, Detections, DetectorSpec, Image, Images, Location, ScoreScale
 
 if TYPE_CHECKING:
     from trust_jax.models.detector import Detector
@@ -42,7 +47,7 @@ logger = logging.getLogger(__name__)
 @interruptible()
 def detect(
     inputs: Location | Sequence[Location],
-    model: "Location | Detector | None",
+    model: "Location | Detector | Callable[[Image], Any] | None",
     out: Location,
     **flags: Any,
 ) -> dict[Path, int]:
@@ -50,8 +55,9 @@ def detect(
 
     Args:
         inputs: A video, a folder of frames, a stream or a recording, or a list of them.
-        model: A Hugging Face id, a folder or a loaded detector. None is the default model, and
-            what a recording takes.
+        model: A Hugging Face id, a folder, a loaded detector, or your own function from an RGB
+            image to `supervision.Detections` or `(boxes, scores, class_ids)`. None is the default
+            model, and what a recording takes.
         out: The folder for the results. Several inputs get a folder each inside it.
         **flags: The command's flags, as in `classes=["car"]` or `offline=True`. `method` may also
             be your own `Adapter`, and `settings` a dictionary.
@@ -67,7 +73,7 @@ def detect(
     given = parse_inputs(inputs, options.every_frame, options.live)
     files = files_among(given)
     _check_options(options, given)
-    detector = functools.cache(lambda: load_detector(options))
+    detector = functools.cache(lambda: load_detector(options, flags.get("classes")))
 
     @functools.lru_cache(maxsize=1)
     def source_of(one: Input) -> sources.Source:
@@ -90,15 +96,19 @@ def detect(
         source, earlier = source_of(one), folder.resumed()
         if earlier:
             source.continue_from(earlier)
-        check_score_scale(options.settings, source.spec.score_scale, one)
-        adapter = _adapter(options, source, earlier)
-        state = adapter.init(source.spec)
-        run = _describe(one, source, options, settings_of(state))
-        folder.check(run)
+        is_footage = isinstance(source, sources.Footage)
+        if is_footage and not (options.score_scale or getattr(detector(), "has_score_scale", True)):
+            adapter, state = _following_scores(options, source.spec, folder)
+        else:
+            check_score_scale(options.settings, source.spec.score_scale, one)
+            adapter = _adapter(options, source.spec, earlier)
+            state = adapter.init(source.spec)
+        manifest_of = functools.partial(_describe, one, source, options)
+        folder.check(run := manifest_of(state))
         if not folder.is_finished(run):
             for parent in filter(lambda path: path.is_relative_to(root), folder.path.parents):
                 remove_metrics(parent)  # Those scores pool this run with others.
-            _run(adapter, state, source, folder, run)
+            _run(adapter, state, source, folder, manifest_of)
         counts[folder.path] = DetectManifest.read(folder.path).frames
     return counts
 
@@ -135,12 +145,10 @@ def _outputs_of(source: sources.Source) -> list[type[Output]]:
     return [output for output in OUTPUTS if has_images or not output.needs_images]
 
 
-def _adapter(
-    options: DetectOptions, source: sources.Source, earlier: DetectManifest | None
-) -> Adapter:
+def _adapter(options: DetectOptions, spec: DetectorSpec, earlier: DetectManifest | None) -> Adapter:
     if not isinstance(options.method, str):
         return with_settings(options.method, **options.settings)
-    known = settings_of(make_adapter(options.method, **options.settings).init(source.spec))
+    known = settings_of(make_adapter(options.method, **options.settings).init(spec))
     defaults = {}
     if "id_score" in known and (options.threshold is not None or options.class_thresholds):
         # Every track that is shown gets an id, and no other.
@@ -152,11 +160,26 @@ def _adapter(
     return make_adapter(options.method, **defaults | options.settings)
 
 
+def _following_scores(
+    options: DetectOptions, spec: DetectorSpec, folder: RunFolder
+) -> tuple[Adapter, ScaledState]:
+    """Returns the method and its first state, for a detector whose score scale nobody gave."""
+    # A checkpoint holds the settings for every scale, so the state need only match run.json.
+    earlier = folder.resumed() if folder.last_checkpoint() else None
+    noted = getattr(folder.resumed(), "score_scale", None)
+    if noted and ScoreScale(*noted) in SCALES.values():
+        spec = dataclasses.replace(spec, score_scale=ScoreScale(*noted))
+    step = _adapter(options, spec, earlier).step
+    adapter = with_stream_scale(Adapter(lambda x: _adapter(options, x, earlier).init(x), step))
+    return adapter, adapter.init(spec)
+
+
 def _describe(
-    given: Input, source: sources.Source, options: DetectOptions, settings: dict[str, Any]
+    given: Input, source: sources.Source, options: DetectOptions, state: Any
 ) -> DetectManifest:
-    spec, origin = source.spec, source.origin._asdict()
-    threshold = settings.get("confident_score", spec.score_scale.confident)
+    spec, origin, settings = source.spec, source.origin._asdict(), settings_of(state)
+    scale = state.score_scale if isinstance(state, ScaledState) else spec.score_scale
+    threshold = settings.get("confident_score", scale.confident)
     return DetectManifest(
         input=printable(given),
         working_directory=printable(Path.cwd()),
@@ -175,15 +198,19 @@ def _describe(
         offline=options.offline,
         threshold=threshold if options.threshold is None else options.threshold,
         class_thresholds=spelled_as(spec.class_names, options.class_thresholds),
-        score_scale=list(dataclasses.astuple(spec.score_scale)),
+        score_scale=list(dataclasses.astuple(scale)),
     )
 
 
 def _run(
-    adapter: Adapter, state: Any, source: sources.Source, folder: RunFolder, run: DetectManifest
+    adapter: Adapter,
+    state: Any,
+    source: sources.Source,
+    folder: RunFolder,
+    manifest_of: Callable[[Any], DetectManifest],
 ) -> None:
     """Runs the method over one source into one folder, so that a crash loses only seconds."""
-    path = folder.last_checkpoint()
+    path, run = folder.last_checkpoint(), manifest_of(state)
     start = Checkpoint.load(path, like=state) if path else Checkpoint(0, state)
     folder.check_length(start.seen, run)
     run = dataclasses.replace(run, frames=start.frames)
@@ -204,13 +231,13 @@ def _run(
                 opened.enter_context(contextlib.closing(output(folder, run, images)))
                 for output in _outputs_of(source)
             ]
-            writer = _Writer(outputs, source, images, folder, run)
+            writer = _Writer(outputs, source, images, folder, run, manifest_of)
             try:
                 writer.write(itertools.chain(first, batches))
             except CutShort as error:  # A stream cannot be resumed, so it is summarised now.
                 failure = error
         for output in outputs:
-            output.finish(dataclasses.replace(run, frames=writer.frames))
+            output.finish(dataclasses.replace(writer.run, frames=writer.frames))
         folder.note(writer.frames, complete=not failure)
         if failure:
             failure.add_note(f"Its first {writer.frames} frames are in {folder.path}.")
@@ -232,8 +259,12 @@ def _smoothed(steps: Iterable[sources.Step], start: Checkpoint) -> Iterator[_Bat
     for step in steps:
         if step.detections.trace is None:
             raise InputError("--offline smooths tracks, and this method gives no trace of any.")
-        window, finished = window.push(step.detections)
-        times, unadapted = (*times, step.time), (*unadapted, step.unadapted)
+        found, own = step.detections, step.unadapted
+        if unadapted and len(own.scores) != len(unadapted[0].scores):  # A function met a crowd.
+            count = max(len(own.scores), len(unadapted[0].scores))
+            found, own, window, unadapted = _with_queries((found, own, window, unadapted), count)
+        window, finished = window.push(found)
+        times, unadapted = (*times, step.time), (*unadapted, own)
         ready = list(map(sources.Step, times, unadapted, finished))
         frames, times, unadapted = frames + len(ready), times[len(ready) :], unadapted[len(ready) :]
         yield (
@@ -242,6 +273,22 @@ def _smoothed(steps: Iterable[sources.Step], start: Checkpoint) -> Iterator[_Bat
         )
     # With no checkpoint, so that a longer run goes on from before the video seemed to end.
     yield map(sources.Step, times, unadapted, window.flush()), None
+
+
+def _with_queries(frames: Any, count: int) -> Any:
+    """Pads each `Detections` and `Unadapted` in a pytree to `count` queries, so that they stack."""
+
+    def padded(rows: Any, queries: int) -> Any:
+        places = np.full(count - queries, queries)
+        return jax.tree.map(lambda x: np.insert(x, places, 0, axis=0) if np.ndim(x) else x, rows)
+
+    def widened(node: Any) -> Any:
+        if isinstance(node, Detections) and node.trace:
+            queries = len(node.scores) - len(node.trace.keys)
+            return padded(node._replace(trace=None), queries)._replace(trace=node.trace)
+        return padded(node, len(node.scores)) if isinstance(node, Unadapted) else node
+
+    return jax.tree.map(widened, frames, is_leaf=lambda x: isinstance(x, Detections | Unadapted))
 
 
 class _Writer:
@@ -254,15 +301,19 @@ class _Writer:
         images: Images,
         folder: RunFolder,
         run: DetectManifest,
+        manifest_of: Callable[[Any], DetectManifest],
     ) -> None:
         self._outputs, self._source, self._images, self._folder = outputs, source, images, folder
-        self._input, self._thresholds, self.frames = run.input, run.thresholds, run.frames
+        self.run, self._thresholds, self.frames = run, run.thresholds, run.frames
+        self._manifest_of = manifest_of
         self._reported: set[str] = set()
 
     def write(self, batches: Iterable[_Batch]) -> None:
         unsaved = None
         try:
             for steps, checkpoint in batches:
+                if checkpoint and isinstance(checkpoint.state, ScaledState):
+                    self._follow_scale(checkpoint.state)
                 for step in steps:
                     self._write_frame(step)
                 unsaved = checkpoint or unsaved
@@ -273,6 +324,12 @@ class _Writer:
         finally:
             if unsaved:
                 self._save(unsaved)
+
+    def _follow_scale(self, state: ScaledState) -> None:
+        if list(dataclasses.astuple(state.score_scale)) != self.run.score_scale:
+            self.run = self._manifest_of(state)
+            self._thresholds = self.run.thresholds
+            self._folder.amend(self.run)
 
     def _write_frame(self, step: sources.Step) -> None:
         frame = Frame.of(self.frames, step.time, step.detections, step.unadapted, self._thresholds)
@@ -294,4 +351,4 @@ class _Writer:
         for kind, message in problems(checkpoint.state).items():
             if kind not in self._reported:
                 self._reported.add(kind)
-                logger.warning("%s: %s", self._input, message)
+                logger.warning("%s: %s", self.run.input, message)

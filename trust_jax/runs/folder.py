@@ -137,6 +137,10 @@ class RunFolder(Generic[Run]):
         self.note(frames, seen)
         self._due = monotonic() + max(CHECKPOINT_SECONDS, 10 * (monotonic() - started))
 
+    def amend(self, run: Run) -> None:
+        """Changes what run.json says of the run, from the next `note` on."""
+        self._run = run
+
     def note(self, frames: int, seen: int = 0, **changes: Any) -> None:
         """Writes run.json for `frames` on disk. An offline method may have `seen` more."""
         fingerprint = self.fingerprint.up_to(max(frames, seen))
