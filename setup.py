@@ -12,6 +12,7 @@ DEMO = ["scikit-video==1.1.11"]
 TEST = [
     "mpmath",
     "mypy~=2.5.0",
+    "onnxruntime",
     "pdoc~=16.0",
     "pytest",
     "pytest-xdist",
@@ -33,6 +34,6 @@ setup(
     packages=find_packages(include=["trust_jax", "trust_jax.*"]),
     package_data={"trust_jax": ["py.typed", "*.pyi"]},
     install_requires=(ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines(),
-    extras_require={"demo": DEMO, "test": DEMO + TEST},
+    extras_require={"demo": DEMO, "torch": ["torch>=2.4"], "test": DEMO + TEST},
     entry_points={"console_scripts": ["trust-jax = trust_jax.cli.main:main"]},
 )

@@ -47,7 +47,7 @@ def test_class_embeddings_that_overflow_are_refused(edited):
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [
-        ("small-detr", {"model_type": "yolos"}, "model_type='yolos' is not supported"),
+        ("small-detr", {"model_type": "bert"}, "model_type='bert' is not supported"),
         ("small-detr", {"dilation": True}, "dilation=True is not supported"),
         ("small-detr", {"backbone_config": {"layer_type": "basic"}}, "layer_type='basic'"),
         ("small-detr", {"d_model": "64"}, "d_model='64' is not valid"),

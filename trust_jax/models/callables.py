@@ -12,7 +12,9 @@ from trust_jax.detection.given import OTHER, Classes, ClassTable, read_boxes, ro
 from trust_jax.errors import InputError
 from trust_jax.types import MODERATE, DetectorSpec, FrameOutputs, Image, Origin, ScoreScale
 
-_USUAL_BOXES = 300  # The most that YOLO or RT-DETR gives. Up to here, a step compiles once.
+USUAL_BOXES = 300
+"""The most that YOLO or RT-DETR gives. Frames with up to that many share one compiled step."""
+
 _OWN = Origin("callable")
 
 
@@ -44,7 +46,7 @@ class CallableDetector:
     ) -> None:
         self._function, self._table, self.origin = function, ClassTable(classes), origin
         self.has_score_scale = score_scale is not None
-        rows = rows_for(_USUAL_BOXES)
+        rows = rows_for(USUAL_BOXES)
         self.spec = DetectorSpec(self._table.names, rows, 0, score_scale or MODERATE)
 
     def __call__(self, image: Image, time: float | None = None) -> FrameOutputs:
@@ -63,6 +65,6 @@ class CallableDetector:
                 "and height, to give x0, y0, x1, y1 in pixels."
             )
         boxes, scores, labels = (field[given.labels != OTHER] for field in given)
-        spec = dataclasses.replace(self.spec, num_queries=rows_for(max(len(boxes), _USUAL_BOXES)))
+        spec = dataclasses.replace(self.spec, num_queries=rows_for(max(len(boxes), USUAL_BOXES)))
         size = width, height
         return pad_detections(boxes, scores, labels, spec=spec, image_size=size, time=frame.time)

@@ -129,7 +129,7 @@ class ModelCheckpoint:
         """
         with contextlib.ExitStack() as open_files:
             files = {}
-            for path in self._weight_files():
+            for path in self.weight_files():
                 with reading(path):
                     file = open_files.enter_context(safetensors.safe_open(path, "numpy"))
                 for stored_name in file.keys():  # noqa: SIM118
@@ -145,8 +145,8 @@ class ModelCheckpoint:
                 f"config.json describes, such as {min(unused)}."
             )
 
-    def _weight_files(self) -> list[Path]:
-        # Fetched only now, so that an unsupported model is refused before its download.
+    def weight_files(self) -> list[Path]:
+        """Fetches them only now, so that an unsupported model is refused before its download."""
         if self._hub_id and not hub.is_complete(self.folder):
             hub.fetch(self._hub_id, self.revision, self._model_types, weights=True)
         if paths := hub.weight_files(self.folder):

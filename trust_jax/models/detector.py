@@ -13,12 +13,14 @@ from jaxtyping import Array, Float
 
 from trust_jax.data.class_names import check_encodable, plain_name
 from trust_jax.errors import InputError
+from trust_jax.models.callables import CallableDetector
 from trust_jax.models.checkpoint import ModelCheckpoint
 from trust_jax.models.detr import load_detr
 from trust_jax.models.grounding_dino.model import load_grounding_dino
 from trust_jax.models.preprocessing import SHORT_SIDES, Preprocessor, checked_side
 from trust_jax.models.queries import QueryOutputs, merge_tiles
 from trust_jax.models.tiling import TILE_SIZES, Tiles, cut_tiles
+from trust_jax.models.torch_detector import load_torch_detector
 from trust_jax.types import DetectorSpec, FrameOutputs, Image, Origin, split_time
 
 DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"
@@ -140,8 +142,8 @@ def load_detector(
     dtype: str = "float32",
     tile_size: int | None = None,
     revision: str | None = None,
-) -> Detector:
-    """Loads Grounding DINO, MM-Grounding-DINO or DETR.
+) -> Detector | CallableDetector:
+    """Loads Grounding DINO, MM-Grounding-DINO or DETR, or with torch any detector of transformers.
 
     Args:
         model: A Hugging Face id, or a folder written by `save_pretrained`.
@@ -164,14 +166,12 @@ def load_detector(
     names = None if classes is None else _checked_names(classes)
     checkpoint = ModelCheckpoint(model, revision, _LOADERS)
     model_type = checkpoint.config.get("model_type", "")
+    origin = Origin(checkpoint.name, size or 0, dtype, tile_size=tile_size or 0)
     if model_type not in _LOADERS:
-        raise checkpoint.config.error(
-            f"model_type={model_type!r} is not supported, only {list(_LOADERS)}."
-        )
+        return load_torch_detector(checkpoint, names, origin)
     preprocessor = Preprocessor.from_config(checkpoint.image_processor_config(), size)
     with jax.default_matmul_precision(MATMUL_PRECISION[dtype]):
         network = _LOADERS[model_type](checkpoint, names, jnp.dtype(dtype))
-    origin = Origin(checkpoint.name, size or 0, dtype, tile_size=tile_size or 0)
     return Detector(network, preprocessor, origin._replace(revision=checkpoint.revision))
 
 

@@ -149,10 +149,16 @@ def load_detr(
     config = checkpoint.config
     config.require(activation_function="relu", position_embedding_type="sine", dilation=False)
     sizes, backbone, labels = config.fill(DetrConfig), read_resnet_config(config), _labels(config)
-    names = classes or [label for label in labels if label != _UNUSED_LABEL]
-    rows = {name: _row_of(name, labels) for name in names}
+    rows = label_rows(config, classes)
     with checkpoint.weights(dtype, _VERSION_5_NAMES) as weights:
         return Detr(weights, sizes, backbone, len(labels), rows)
+
+
+def label_rows(config: Config, classes: tuple[str, ...] | None) -> dict[str, int]:
+    """Returns the classifier's row for each of `classes`, or for every label of the model."""
+    labels = _labels(config)
+    names = classes or [label for label in labels if label != _UNUSED_LABEL]
+    return {name: _row_of(name, labels) for name in names}
 
 
 def _labels(config: Config) -> list[str]:

@@ -19,6 +19,7 @@ from trust_jax.errors import InputError
 from trust_jax.models.config import Config
 
 SETTINGS_FILES = ["*config.json", "tokenizer.json", "vocab.txt"]
+_BYTE_PAIR_FILES = ["vocab.json", "merges.txt", "special_tokens_map.json"]  # As OWL-ViT has.
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 # Seconds without progress until the hub is given up. Weights reach the disk 10 MB at a time.
@@ -47,7 +48,7 @@ def fetch(
     repository = _cache() / f"models--{hub_id.replace('/', '--')}"
     cached = _snapshot(repository, revision)
     is_cached = is_complete(cached)
-    patterns = SETTINGS_FILES + (WEIGHT_FILES if weights or is_cached else [])
+    patterns = SETTINGS_FILES + _BYTE_PAIR_FILES + (WEIGHT_FILES if weights or is_cached else [])
 
     def download() -> None:
         nonlocal commit
@@ -94,7 +95,7 @@ def is_complete(folder: Path) -> bool:
     except InputError:
         return False
     needs = [["preprocessor_config.json", "processor_config.json"], *([s.name] for s in shards)]
-    needs += [["tokenizer.json", "vocab.txt"]] if has_text else []
+    needs += [["tokenizer.json", "vocab.txt", "vocab.json"]] if has_text else []
     return bool(shards) and all(any((folder / name).is_file() for name in names) for names in needs)
 
 
@@ -102,8 +103,9 @@ def not_a_model(name: str, model_types: Collection[str]) -> InputError:
     """Returns the error for a name that is neither a checkpoint's folder nor an id on the hub."""
     return InputError(
         f"Model {name!r} is not a folder with a config.json, nor a Hugging Face id such as "
-        "owner/name. Give either for a DETR, Grounding DINO or SegFormer in transformers' format; "
-        f"single files, such as YOLO's .pt, cannot be run.{_alternatives(model_types)}"
+        "owner/name. Give either for a detector or a SegFormer in transformers' format. A single "
+        "file, such as YOLO's .pt, needs a function for trust_jax.detect, as in "
+        f"docs/own-detector.md.{_alternatives(model_types)}"
     )
 
 
