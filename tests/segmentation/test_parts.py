@@ -128,3 +128,12 @@ def test_dvpt_holds_back_only_its_agnostic_patch():
     _, state = regulariser.update(one, regulariser.init(zero), zero)
     gradients, _ = regulariser.update(zero, state, one)
     assert gradients["specific"] == 0 < gradients["agnostic"]
+
+
+def test_a_prompt_that_is_one_large_tensor_learns():
+    """SVDP's has three values for each pixel that the network sees."""
+    adam = optimiser(MethodSettings(prompt="svdp", learning_rate=0.5))
+    values = Trained({}, {"offsets": np.zeros((3, 512, 512), np.float32)})
+    gradients = jax.tree.map(np.ones_like, values)
+    updates, _ = jax.jit(lambda v: adam.update(gradients, adam.init(v), v))(values)
+    np.testing.assert_allclose(updates.prompts["offsets"], -0.5, rtol=1e-4)

@@ -166,10 +166,7 @@ def optimiser(settings: MethodSettings) -> optax.GradientTransformation:
         optax.adamw(settings.learning_rate, weight_decay=settings.weight_decay),
     )
     # Joined in one vector, small tensors compile once. Large ones would be slow to copy.
-    adam = optax.partition(
-        {"small": optax.flatten(adam), "large": adam},
-        lambda values: {n: "large" if v.size > _LARGE else "small" for n, v in values.items()},
-    )
+    adam = optax.partition({"small": optax.flatten(adam), "large": adam}, _by_size)
     regulariser = PROMPTS[settings.prompt].regulariser()
     parts = (
         optax.identity() if settings.trained == "nothing" else adam,
@@ -185,6 +182,12 @@ def optimiser(settings: MethodSettings) -> optax.GradientTransformation:
         return Trained(*updates), state
 
     return optax.GradientTransformation(init, update)
+
+
+def _by_size(values: Parameters) -> dict[str, str]:
+    """The smallest tensor counts as small whatever its size, since optax cannot join none."""
+    limit = max(_LARGE, min(value.size for value in values.values()))
+    return {name: "large" if value.size > limit else "small" for name, value in values.items()}
 
 
 def adapted_segmenter(state: State) -> Segmenter:
