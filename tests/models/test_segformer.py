@@ -16,6 +16,7 @@ from tests.segmentation.helpers import model, picture  # noqa: F401
 from trust_jax import InputError, load_segmenter, make_segmentation_adapter
 from trust_jax.data.images import read_image
 from trust_jax.models.checkpoint import ModelCheckpoint
+from trust_jax.models.segformer import operations
 from trust_jax.models.segformer.operations import attend, best_classes, resize_pixels
 from trust_jax.models.segmenter import (
     DEFAULT_MODEL,
@@ -58,6 +59,13 @@ def assert_matches_transformers(folder, image, scratch):
 
 def test_logits_and_gradients_match_on_random_weights(tmp_path):
     folder = write_random_segformer(tmp_path / "model", "small", (101, 70))
+    assert_matches_transformers(folder, picture(0), tmp_path / "gradients")
+
+
+def test_the_form_for_accelerators_matches_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(operations, "_WEIGHTS_ON_AN_ACCELERATOR", 1000)  # 99 x 20 in two chunks.
+    folder = write_random_segformer(tmp_path / "model", "two-stage", (43, 35))
     assert_matches_transformers(folder, picture(0), tmp_path / "gradients")
 
 

@@ -25,8 +25,13 @@ _Heads = Float[Array, "tokens heads depth"]
 CLASS_AXIS = 1
 _QUERIES_AT_ONCE = 2048
 _WEIGHTS_AT_ONCE = 2**20  # In the backward pass, which cannot avoid storing them.
+_WEIGHTS_ON_AN_ACCELERATOR = 2**27  # 512 MiB. All those of a 4096x2048 view would take 16 GiB.
 _FRACTION_BITS = 22  # Of Pillow's fixed-point weights.
 _BAND = 24  # Rows of the mask at a time.
+
+
+def _is_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
@@ -36,14 +41,15 @@ def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
     about seven times slower. `lax.optimization_barrier` does not stop a CPU from fusing.
     """
     result = jax.jit(function)(*arrays)
-    is_cpu = jax.default_backend() == "cpu"
-    return set_xla_metadata(result, inlineable="false") if is_cpu else result
+    return set_xla_metadata(result, inlineable="false") if _is_cpu() else result
 
 
 @jax.custom_vjp
 def attend(query: _Heads, key: _Heads, value: _Heads) -> _Heads:
     """Scaled dot-product attention. A CPU takes as many queries at once as fit its cache."""
-    return map_chunks(_mixer(key, value), query, chunk_size=_QUERIES_AT_ONCE)
+    if _is_cpu():
+        return map_chunks(_mixer(key, value), query, chunk_size=_QUERIES_AT_ONCE)
+    return _attend_in_bounded_memory(query, key, value)
 
 
 def _mixer(key: _Heads, value: _Heads) -> Callable[[_Heads], _Heads]:
@@ -51,11 +57,11 @@ def _mixer(key: _Heads, value: _Heads) -> Callable[[_Heads], _Heads]:
     return lambda query: (jax.nn.softmax(query.swapaxes(0, 1) @ key) @ value).swapaxes(0, 1)
 
 
-def _attend_for_gradients(query: _Heads, key: _Heads, value: _Heads) -> _Heads:
+def _attend_in_bounded_memory(query: _Heads, key: _Heads, value: _Heads) -> _Heads:
     """The same without `map_chunks`, whose gradient would copy all queries for each chunk."""
     mix, (count, heads, depth) = _mixer(key, value), query.shape
-    chunks = math.ceil(count * heads * len(key) / _WEIGHTS_AT_ONCE)
-    if jax.default_backend() != "cpu" or chunks == 1:
+    at_once = _WEIGHTS_AT_ONCE if _is_cpu() else _WEIGHTS_ON_AN_ACCELERATOR
+    if (chunks := math.ceil(count * heads * len(key) / at_once)) == 1:
         return mix(query)
     query = jnp.pad(query, ((0, -count % chunks), (0, 0), (0, 0))).reshape(chunks, -1, heads, depth)
     return lax.map(jax.checkpoint(mix, prevent_cse=False), query).reshape(-1, heads, depth)[:count]
@@ -63,7 +69,7 @@ def _attend_for_gradients(query: _Heads, key: _Heads, value: _Heads) -> _Heads:
 
 attend.defvjp(
     lambda *inputs: (attend(*inputs), inputs),
-    lambda inputs, cotangent: jax.vjp(_attend_for_gradients, *inputs)[1](cotangent),
+    lambda inputs, cotangent: jax.vjp(_attend_in_bounded_memory, *inputs)[1](cotangent),
 )
 
 
@@ -97,9 +103,12 @@ def _shifted_products(padded: FeatureMap, kernel: _Kernel, bias: _Bias) -> Featu
 
 
 def _kernel_gradient(x: FeatureMap, cotangent: FeatureMap) -> _Kernel:
-    """Accumulates row by row, in cache, which is many times quicker than nine reductions."""
+    """A CPU adds row by row, in cache, many times quicker than it does nine reductions."""
     height, width, channels = x.shape
     padded = _pad(x)
+    if not _is_cpu():  # There, each row would launch kernels of its own.
+        shifted = (padded[i : i + height, j : j + width] for i, j in np.ndindex(3, 3))
+        return jnp.stack([(each * cotangent).sum((0, 1)) for each in shifted]).reshape(3, 3, -1)
 
     def add_row(row: Array, totals: list[Array]) -> list[Array]:
         rows = lax.dynamic_slice_in_dim(padded, row, 3)
@@ -120,6 +129,8 @@ def mix_rows(
     matrix: Float[np.ndarray, "outputs inputs"], x: Float[Array, "*batch inputs columns"]
 ) -> Float[Array, "*batch outputs columns"]:
     """`matrix @ x` for a constant matrix. Autodiff's gradient would transpose the large array."""
+    if not _is_cpu():  # XLA's GPU compiler can fail to tile a product with a broadcast matrix.
+        return jnp.einsum("oi,...ic->...oc", matrix, x)
     return jnp.broadcast_to(matrix, (*x.shape[:-2], *matrix.shape)) @ x
 
 
