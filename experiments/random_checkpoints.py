@@ -58,6 +58,7 @@ SHAPES = {
         },
     },
     "mm-tiny": _MM,
+    "detr": {"model_type": "detr", "backbone_config": {"model_type": "resnet", "out_indices": [4]}},
     # The same structures in miniature.
     "small": _SMALL_GROUNDING_DINO,
     "small-base": _SMALL_GROUNDING_DINO | {"backbone_config": _SMALL_SWIN | {"window_size": 12}},
