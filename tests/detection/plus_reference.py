@@ -1,6 +1,6 @@
 """The causal equations of docs/methods.md in plain NumPy: a list of tracks, matrices and loops.
 
-It covers one shot from a fixed camera, with room for every track. Only constants are imported.
+It covers boxes alone, at a steady rate, with room for every track. Only constants are imported.
 """
 
 import itertools
@@ -10,6 +10,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.special import expit, logit
 
+from trust_jax.detection.plus import camera_motion as C
 from trust_jax.detection.plus import rescoring as R
 from trust_jax.detection.plus import tracker as T
 from trust_jax.filters import multiple_model as M
@@ -18,7 +19,8 @@ MODELS = list(itertools.product(range(4), range(4)))  # Each model, and each coo
 
 
 def shared_area(a, b):
-    return np.prod(np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0))
+    width, height = (max(min(a[i + 2], b[i + 2]) - max(a[i], b[i]), 0) for i in range(2))
+    return width * height
 
 
 def iou(a, b):
@@ -26,61 +28,121 @@ def iou(a, b):
 
 
 def coordinates(box):
-    return np.r_[(box[:2] + box[2:]) / 2, np.log(box[2:] - box[:2])]
+    return np.append((box[:2] + box[2:]) / 2, np.log(box[2:] - box[:2]))
 
 
 def corners(z):
-    return np.r_[z[:2] - np.exp(z[2:]) / 2, z[:2] + np.exp(z[2:]) / 2]
+    return np.append(z[:2] - np.exp(z[2:]) / 2, z[:2] + np.exp(z[2:]) / 2)
 
 
 def unit(z):
     return np.r_[np.exp(z[2:]), 1, 1]
 
 
-class Track:
-    def __init__(self, box, is_first_frame):
-        self.x = np.stack([np.tile(coordinates(box.box), (4, 1)), np.zeros((4, 4))], axis=-1)
+def transition(dt):
+    """Returns F, and Q for a unit of velocity noise."""
+    return np.array([[1, dt], [0, 1]]), np.array([[dt**3 / 3, dt**2 / 2], [dt**2 / 2, dt]])
+
+
+def noise(score, usual):
+    return ((usual + 0.05) / (score + 0.05)) ** M.NOISE_POWER
+
+
+def model_weights(errors, stream):
+    weights = (errors + 4 * stream + 1e-6) ** -4
+    return weights / weights.sum(axis=0)
+
+
+def variance(m, error, speed, hits, missed, ahead):
+    """S, under the constants `m`."""
+    first = np.array(m.first_drift)[[0, 1, 1, 1]]
+    total = error * (1 + m.error_growth * missed) + m.jitter**2 + m.drift**2 * missed
+    return total + (m.speed_error * speed * ahead) ** 2 + (first / hits) ** 2 * ahead
+
+
+def match_gain(m, d, S, overlap, change, same):
+    """g, from the squared differences `d`, but for its terms in strength and `match_bias`."""
+    e = d / m.freedom / S
+    g = m.bias - m.each_error @ np.log1p(e) - m.joint_error * np.log1p(e.sum())
+    g -= m.vagueness * np.log(S / 0.05**2).sum() + m.other_class * (1 - same)
+    return g + m.overlap * overlap - m.distance * np.sqrt(d[:2].sum()) - m.logit_change * change
+
+
+def spread(moments):
+    mean, square = (moments[:, 1:] / (moments[:, :1] + 1e-10)).T
+    return np.sqrt(np.maximum(square - mean**2, 0.75**2))
+
+
+def floor(score):
+    """The least that a box of this score gets."""
+    return 0.7 + 0.3 * (score - 0.95) / 0.05 if score >= 0.95 else 0
+
+
+class Filters:
+    """A Kalman filter for each model and coordinate, and their recent errors."""
+
+    def __init__(self, box):
+        self.x = np.stack([np.tile(coordinates(box), (4, 1)), np.zeros((4, 4))], axis=-1)
         self.P = {(k, i): np.diag([1, M.START_VELOCITY_VARIANCE[k, i, 0]]) for k, i in MODELS}
-        self.errors, self.weight, self.hits, self.idle, self.id = np.zeros((4, 4)), 0, 0, 0, -1
+        self.errors, self.weight = np.zeros((4, 4)), 0
+
+    def belief(self, stream):
+        """The position, the velocity and the mean squared error."""
+        parts = self.x[..., 0], self.x[..., 1], (self.errors + 4 * stream) / (self.weight + 4)
+        return [np.sum(model_weights(self.errors, stream) * part, axis=0) for part in parts]
+
+    def advance(self, dt):
+        F, Q = transition(dt)
+        for k, i in MODELS:
+            self.x[k, i] = F @ self.x[k, i]
+            self.P[k, i] = F @ self.P[k, i] @ F.T + M.VELOCITY_NOISE[k, i, 0] * Q
+
+    def forget(self, dt):
+        self.errors, self.weight = self.errors * np.exp(-dt), self.weight * np.exp(-dt)
+
+    def measure(self, box, score, usual):
+        """Returns each model's squared errors."""
+        z = coordinates(box)
+        errors = np.minimum(((self.x[..., 0] - z) / unit(z)) ** 2, 0.1)
+        for k, i in MODELS:
+            K = self.P[k, i][0] / (self.P[k, i][0, 0] + noise(score, usual))
+            self.x[k, i] += K * (z[i] - self.x[k, i, 0])
+            self.P[k, i] = self.P[k, i] - np.outer(K, self.P[k, i][0])
+        self.errors, self.weight = self.errors + score * errors, self.weight + score
+        return errors
+
+
+class Track(Filters):
+    def __init__(self, box, is_new_shot):
+        super().__init__(box.box)
+        self.box, self.hits, self.idle, self.id, self.stride, self.hidden = box, 0, 0, -1, 0, False
         self.strengths, self.logits, self.overlaps = np.zeros((3, 2))  # Each a sum and its weight.
-        self.stride = 0
-        self.recent, self.votes, self.overlap = logit(box.score), 0, float(is_first_frame)
+        self.recent, self.votes, self.overlap = logit(box.score), 0, float(is_new_shot)
 
     @property
     def strength(self):
         return self.strengths[0] / self.strengths[1]
 
-    def belief(self, stream):
-        """The position, the velocity and the mean squared error."""
-        errors = self.errors + 4 * stream
-        weights = (errors + 1e-6) ** -4 / np.sum((errors + 1e-6) ** -4, axis=0)
-        parts = self.x[..., 0], self.x[..., 1], errors / (self.weight + 4)
-        return [np.sum(weights * part, axis=0) for part in parts]
-
     def predict(self, dt, stream):
-        F, Q = np.array([[1, dt], [0, 1]]), np.array([[dt**3 / 3, dt**2 / 2], [dt**2 / 2, dt]])
         self.x[..., 1] *= np.exp(-T._DAMPING[:, 0] * dt * (self.idle > 0))
-        for k, i in MODELS:
-            self.x[k, i] = F @ self.x[k, i]
-            self.P[k, i] = F @ self.P[k, i] @ F.T + M.VELOCITY_NOISE[k, i, 0] * Q
+        self.advance(dt)
         self.z, velocity, error = self.belief(stream)
-        m, ahead, self.speed = T.MODEL, self.idle + dt, velocity / unit(self.z)
+        self.speed = velocity / unit(self.z)
         self.stride = max(np.hypot(*self.speed[:2]) * dt, 0.7 * self.stride)
-        first = np.array(m.first_drift)[[0, 1, 1, 1]]
-        self.variance = error * (1 + m.error_growth * self.idle) + m.jitter**2
-        self.variance += (m.speed_error * self.speed * ahead) ** 2 + m.drift**2 * self.idle
-        self.variance += (first / self.hits) ** 2 * ahead
+        self.variance = variance(T.MODEL, error, self.speed, self.hits, self.idle, self.idle + dt)
+
+    def warp(self, zoom, shift):
+        offset = np.r_[shift, np.log([zoom, zoom])]
+        self.z = self.z * [zoom, zoom, 1, 1] + offset
+        self.x[:, :2] *= zoom
+        self.x[..., 0] += offset
 
     def gain(self, box, dt, s):
-        m, z, overlap = T.MODEL, coordinates(box.box), iou(corners(self.z), box.box)
+        z, overlap = coordinates(box.box), iou(corners(self.z), box.box)
         d, same = ((z - self.z) / unit(z)) ** 2, self.votes @ box.probs / self.votes.sum()
-        e = d / m.freedom / self.variance
         change = min(abs(logit(box.score) - self.recent), 3) / (1 + T._LOGIT_FADING * self.idle)
-        g = m.bias - m.each_error @ np.log1p(e) - m.joint_error * np.log1p(e.sum())
-        g -= m.vagueness * np.log(self.variance / 0.05**2).sum()
-        g += m.overlap * overlap - m.distance * np.sqrt(d[:2].sum()) - m.logit_change * change
+        g = match_gain(T.MODEL, d, self.variance, overlap, change, same)
         g += T._STRENGTH_WEIGHT * np.log(box.score + 0.02)
-        g -= m.other_class * (1 - same)
         if same < 0.1 and overlap < 0.6 + 0.4 * self.idle:
             g = 0
         leap = 0 if self.idle else 5 if self.hits == 1 else 1 + 2.5 * self.stride
@@ -91,20 +153,12 @@ class Track:
         return max(g, 0) * priority * np.exp(-T._PRIORITY_FADING * self.idle)
 
     def correct(self, box, dt, s):
-        """Returns each model's squared errors."""
-        z, noise = coordinates(box.box), ((self.strength + 0.05) / (box.score + 0.05))
-        self.overlap = iou(corners(self.z), box.box)
+        z, self.overlap = coordinates(box.box), iou(corners(self.z), box.box)
         believed = min(self.strength, box.score) >= s.confident_score
         if believed and not self.idle and self.overlap < 0.2:
             velocity = self.speed * unit(self.z) + (z - self.z) / dt
             self.x[:, :2] = np.c_[z, velocity][:2]
-        errors = np.minimum(((self.x[..., 0] - z) / unit(z)) ** 2, 0.1)
-        for k, i in MODELS:
-            K = self.P[k, i][0] / (self.P[k, i][0, 0] + noise**M.NOISE_POWER)
-            self.x[k, i] += K * (z[i] - self.x[k, i, 0])
-            self.P[k, i] = self.P[k, i] - np.outer(K, self.P[k, i][0])
-        self.errors, self.weight = self.errors + box.score * errors, self.weight + box.score
-        return errors
+        return self.measure(box.box, box.score, self.strength)
 
     def remember(self, box, dt, s):
         self.hits, self.idle, self.latest = self.hits + 1, 0, logit(box.score)
@@ -113,6 +167,92 @@ class Track:
         self.votes = self.votes * np.exp(-dt / s.class_seconds) + box.score**2 * box.probs
         self.logits = self.logits + box.score * np.array([self.latest, 1])
         self.overlaps = self.overlaps + np.array([self.overlap, 1])
+
+
+def merged(frame, s):
+    """Step 1: the boxes that survive NMS, best first."""
+    groups = []
+    for q in np.argsort(-frame.scores)[: np.count_nonzero(frame.scores)]:
+        box, given, probs = (np.float64(field[q]) for field in frame[:3])
+        row = SimpleNamespace(query=q, box=box, score=given, probs=probs)
+        for group in groups:
+            lenient = 0.7 if probs.argmax() == group[0].probs.argmax() else 0.8
+            if iou(box, group[0].box) > max(s.nms_iou, lenient * (given >= 0.95)):
+                group.append(row)
+                break
+        else:
+            groups.append([row])
+    for group in groups:
+        shares = np.array([row.score for row in group]) / group[0].score
+        best = np.max(shares[:, None] * [row.probs for row in group], axis=0)
+        group[0].box = np.average([row.box for row in group], axis=0, weights=shares**4)
+        group[0].probs = best / best.sum()
+    return [group[0] for group in groups]
+
+
+def large_motion(voters, boxes, centre, s):
+    """Step 3: the pan, or the zoom about the image's centre, that clearly has the most support."""
+    best = [coordinates(box.box) for box in boxes[: C.VOTERS]]
+    confident = best[: sum(box.score >= s.confident_score for box in boxes)]
+    pairs = itertools.product([track.z for track in voters], confident)
+    alike = [(a, b) for a, b in pairs if (abs(a[2:] - b[2:]) < np.log(C._MAX_ZOOM)).all()]
+    before, after = np.reshape(alike, (-1, 2, 4)).swapaxes(0, 1)
+
+    def support(motion):
+        zoom, shift = motion
+        misses = (zoom * before[:, :2] + shift - after[:, :2]) / np.exp(after[:, 2:])
+        return np.maximum(1 - np.sum(misses**2, axis=1) / C._VOTE_RADIUS**2, 0).sum()
+
+    still, proposals = (1, np.zeros(2)), []
+    for z, track in itertools.product(best[: C._PROPOSERS], voters):
+        start, end = track.z[:2] - centre, z[:2] - centre
+        zoom = np.clip(start @ end / (start @ start), 1 / C._MAX_ZOOM, C._MAX_ZOOM)
+        proposals += [(1, end - start), (zoom, (1 - zoom) * centre)]
+    winner = max(proposals, key=support, default=still)
+    # Overlapping boxes pair up more than once, but a motion has no more votes than voters.
+    votes = min(support(winner), len(voters), len(confident))
+    return winner if votes > max(1.5 * support(still) + 1, 2) else still
+
+
+def shared_error(voters, boxes):
+    """Step 3: a robust mean of the settled tracks' errors, shrunk by their scatter and number."""
+    votes, errors, weights = 0, [], []
+    for track in (track for track in voters if track.hits > 3):
+        fits = [iou(corners(track.z), box.box) * box.score for box in boxes]
+        error = coordinates(boxes[np.argmax(fits)].box)[:2] - track.z[:2]
+        expected = (track.variance * unit(track.z) ** 2)[:2] + error**2 / C._OUTLIER
+        votes += max(fits)
+        errors.append(error)
+        weights.append(max(fits) / expected)
+    if votes <= 1:
+        return np.zeros(2)
+    weights = weights / np.sum(weights, axis=0)
+    mean = np.sum(weights * errors, axis=0)
+    scatter = np.sum((weights * (errors - mean)) ** 2, axis=0)
+    standing_out = np.maximum(1 - C._SIGNIFICANCE * scatter / mean**2, 0)
+    return mean * standing_out * (votes - 1) / (votes + C._STILLNESS_PRIOR)
+
+
+def judge_cut(continuity, tracks, expected, boxes, s):
+    """Step 5: whether a cut is possible, whether it is certain, and the running share."""
+    confident = [box for box in boxes if box.score >= s.confident_score]
+    counts = len(expected), len(confident)
+    kept = (
+        sum(bool(x.box) and x.box.score > x.strength / 3 for x in expected),
+        sum(x.box is box and x.strength > box.score / 3 for x in tracks for box in confident),
+    )
+    replaced = [count if 3 * left <= count else 0 for left, count in zip(kept, counts, strict=True)]
+    if all(counts):
+        continuity += C._CONTINUITY_RATE * (sum(kept) / sum(counts) - continuity)
+    certain = (all(replaced) and sum(replaced) >= 4) or (all(counts) and continuity < 0.5)
+    return certain or all(replaced) or sum(replaced) >= 3, certain, continuity
+
+
+def has_left(box, velocity, idle, size):
+    speed = velocity[:2] / (box[2:] - box[:2])
+    outwards = np.r_[box[:2] < 0.01 * size, box[2:] > 0.99 * size] & (np.r_[-speed, speed] > 0.2)
+    is_outside = shared_area(box, np.r_[0, 0, size]) < shared_area(box, box) / 2
+    return outwards.any() and (is_outside or idle > T._LEAVING_SECONDS)
 
 
 def score(track, tracks, spread, s):
@@ -131,27 +271,21 @@ def score(track, tracks, spread, s):
     if value < s.confident_score:
         ranked = max(value, min(ranked, s.confident_score * (0.9 + 0.1 * ranked)))
     ranked *= s.duplicate_weight if crowding > 0.84 else 1
-    if track.box and track.box.score >= 0.95:
-        return max(ranked, 0.7 + 0.3 * (track.box.score - 0.95) / 0.05)
-    return ranked
+    if track.box:
+        return max(ranked, floor(track.box.score))
+    return ranked if track.is_in_view and not track.hidden else 0
 
 
 def follow(frames, dt, s):
-    """Yields each frame's tracks as (query, id, class, score, *box), for scores of ceiling 1."""
-    tracks, pooled, pooled_weight, moments, next_id = (
-        [],
-        np.zeros((4, 4)),
-        1e-10,
-        np.zeros((3, 3)),
-        0,
-    )
-    reached = np.r_[0, 0, frames[0].image_size]
+    """Yields what became of each frame, for scores of ceiling 1.
+
+    Its `rows` are the tracks as (query, id, class, score, *box), and `taken` has their own boxes.
+    """
+    tracks, pooled, pooled_weight, moments = [], np.zeros((4, 4)), 1e-10, np.zeros((3, 3))
+    size, next_id, continuity = np.float64(frames[0].image_size), 0, C.FIRST_CONTINUITY
+    reached = np.r_[0, 0, size]
     for t, frame in enumerate(frames):
-        boxes = []
-        for q in np.argsort(-frame.scores)[: np.count_nonzero(frame.scores)]:
-            box, given, probs = (np.float64(field[q]) for field in frame[:3])
-            if all(iou(box, other.box) <= s.nms_iou for other in boxes):
-                boxes.append(SimpleNamespace(query=q, box=box, score=given, probs=probs))
+        boxes = merged(frame, s)
 
         def lifetime(x):
             patience = x.strength**T._PATIENCE_POWER * min(x.hits / T._PATIENCE_HITS, 1)
@@ -161,20 +295,34 @@ def follow(frames, dt, s):
         for track in tracks:
             track.predict(dt, pooled / pooled_weight)
             track.box, kept = None, np.exp(-dt / s.history_seconds)
-            track.errors, track.weight = track.errors * np.exp(-dt), track.weight * np.exp(-dt)
+            track.forget(dt)
             track.logits, track.overlaps = kept * track.logits, kept * track.overlaps
+
+        expected = [x for x in tracks if x.strength >= s.confident_score and not x.idle]
+        voters = sorted(expected, key=lambda track: -track.strength)[: C.VOTERS]
+        zoom, shift = large_motion(voters, boxes, size / 2, s)
+        for track in tracks:
+            track.warp(zoom, shift)
+        error = shared_error(voters, boxes)
+        for track in tracks:
+            track.warp(1, error)
+
         gains = np.reshape([x.gain(b, dt, s) for x in tracks for b in boxes], (-1, len(boxes)))
-        pooled, pooled_weight = pooled * np.exp(-dt), pooled_weight * np.exp(-dt)
         for row, column in zip(*linear_sum_assignment(gains, maximize=True), strict=True):
-            if gains[row, column] > 0:
-                tracks[row].box = box = boxes[column]
-                pooled += box.score**2 * tracks[row].correct(box, dt, s)
-                pooled_weight += box.score**2
+            tracks[row].box = boxes[column] if gains[row, column] > 0 else None
+        is_cut, is_certain, continuity = judge_cut(continuity, tracks, expected, boxes, s)
+        if is_cut:  # Where it is only possible, the tracks that took clutter end.
+            misled = [x for x in expected if x.box and x.box.score <= x.strength / 3]
+            tracks = [] if is_certain else [x for x in tracks if x not in misled]
+
+        pooled, pooled_weight = pooled * np.exp(-dt), pooled_weight * np.exp(-dt)
+        for track in (track for track in tracks if track.box):
+            pooled += track.box.score**2 * track.correct(track.box, dt, s)
+            pooled_weight += track.box.score**2
         taken = {track.box.query for track in tracks if track.box}
         for box in boxes:
             if box.query not in taken and box.score >= T._MIN_BIRTH_STRENGTH:
-                tracks.append(Track(box, t == 0))
-                tracks[-1].box = box
+                tracks.append(Track(box, t == 0 or is_cut))
 
         reached = np.vstack([reached, *(track.box.box for track in tracks if track.box)])
         moments *= np.exp(-dt / 10)
@@ -183,10 +331,13 @@ def follow(frames, dt, s):
             if track.box:
                 track.remember(track.box, dt, s)
                 moments[track.votes.argmax()] += track.box.score * track.latest ** np.arange(3)
-        mean, square = (moments[:, 1:] / (moments[:, :1] + 1e-10)).T
-        spreads = np.sqrt(np.maximum(square - mean**2, 0.75**2))
+        spreads = spread(moments)
         for track in tracks:
-            placed = corners(track.belief(pooled / pooled_weight)[0])
+            z, velocity, _ = track.belief(pooled / pooled_weight)
+            placed = corners(z)
+            is_gone = track.hidden or is_cut or has_left(placed, velocity, track.idle, size)
+            track.hidden = is_gone and not track.box
+            track.is_in_view = shared_area(placed, np.r_[0, 0, size]) > 0
             track.placed = np.clip(
                 placed, np.tile(reached.min(0)[:2], 2), np.tile(reached.max(0)[2:], 2)
             )
@@ -211,4 +362,5 @@ def follow(frames, dt, s):
                 value = min(value, 0.99 * s.confident_score)
             query = track.box.query if track.box else -1
             rows.append((query, track.id, track.votes.argmax(), value, *track.placed))
-        yield np.array(rows)
+        taken = {track: track.box for track in tracks if track.box}
+        yield SimpleNamespace(rows=rows, taken=taken, zoom=zoom, shift=shift + error, cut=is_cut)

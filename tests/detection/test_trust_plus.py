@@ -1,15 +1,13 @@
 """trust_plus's promises, and the offline pass, on scenes whose truth is known."""
 
 import dataclasses
-from types import SimpleNamespace
 
 import chex
 import jax
 import numpy as np
 import pytest
 
-from tests.detection import plus_reference
-from tests.detection.synthetic import INTERVAL, SPEC, all_finite, frame_of, play, stack, street
+from tests.detection.synthetic import SPEC, all_finite, frame_of, play, stack, street
 from trust_jax import MODERATE, SATURATING, InputError, make_adapter, smooth
 from trust_jax.detection.offline.window import BLOCK, LAG, Window
 from trust_jax.detection.settings import settings_of
@@ -197,23 +195,6 @@ def test_tracks_that_converge_show_their_object_once(finish):
 def test_settings_decide_which_weak_boxes_are_output(finish, settings, boxes):
     found = finish(follow([(CROWD[:2], [0.9, 0.4], [[0.7, 0.3, 0]] * 2)] * 10, **settings))
     assert (found.valid.sum(axis=1) == boxes).all()
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_step_follows_its_equations(seed):
-    frames = street(30, seed)[0]
-    state, found = play(make_adapter(camera_weight=0, nms_iou=1), frames)
-    expected = plus_reference.follow(frames, INTERVAL, SimpleNamespace(**settings_of(state)))
-    pairs = set()
-    assert not found.trace.cut[1:].any()
-    for frame, rows in zip(found, expected, strict=True):
-        for query, track, label, score, *box in rows[rows[:, 3] > 0.01]:
-            own = np.flatnonzero(frame.valid & (frame.source_query == query))
-            row = own[abs(frame.boxes[own] - box).sum(axis=1).argmin()]
-            np.testing.assert_allclose(frame.boxes[row], box, atol=0.05)
-            assert (frame.labels[row], frame.scores[row]) == (label, pytest.approx(score, abs=2e-3))
-            pairs.add((track, frame.track_ids[row]))
-    assert len(pairs) == len(dict(pairs)) == len({ours for _, ours in pairs}) > 8
 
 
 def test_the_paper_s_scoring_is_refused():

@@ -1,0 +1,226 @@
+"""The offline pass of docs/methods.md in plain NumPy, on what `plus_reference.follow` yields.
+
+It takes the whole video at once, so it stands for one block of frames. A track is a dictionary from
+frame to box. Only constants are imported.
+"""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.special import expit, logit
+
+from tests.detection import plus_reference as causal
+from tests.detection.plus_reference import MODELS, coordinates, corners, iou, shared_area, unit
+from trust_jax.detection.offline import linking as L
+from trust_jax.detection.offline import rescoring as R
+from trust_jax.filters import multiple_model as M
+
+
+def pieces_of(tracks):
+    """Step 1: cuts at every miss, and where an overlapping track vanishes or appears."""
+
+    def meets_change(track, t, neighbour):
+        changing = (other for other in tracks if t in other and neighbour not in other)
+        return any(iou(other[t].box, track[t].box) > L._CUT_IOU for other in changing)
+
+    pieces = []
+    for track in tracks:
+        for t in sorted(track):
+            if t - 1 not in track or meets_change(track, t - 1, t) or meets_change(track, t, t - 1):
+                pieces.append(SimpleNamespace(track=track, boxes={}, first=t))
+            pieces[-1].boxes[t], pieces[-1].last = track[t], t
+    return pieces
+
+
+def beliefs(tracks, order, dt):
+    """Filters over the frames in `order`. Returns the belief after each box, by the box's `id`."""
+    found, filters, sums, pooled, pooled_weight = {}, {}, {}, np.zeros((4, 4)), 1e-10
+    for t in order:
+        pooled, pooled_weight = pooled * np.exp(-dt), pooled_weight * np.exp(-dt)
+        for n, each in filters.items():
+            each.advance(dt)
+            each.forget(dt)
+            sums[n] *= np.exp(-dt / L._MEAN_SECONDS)
+        seen = {n: track[t] for n, track in enumerate(tracks) if t in track}
+        for n, box in seen.items():
+            if n in filters:
+                usual = sums[n][1] / sums[n][2]
+                pooled += box.score**2 * filters[n].measure(box.steady, box.score, usual)
+                pooled_weight += box.score**2
+            else:
+                filters[n], sums[n] = causal.Filters(box.steady), np.zeros(3)
+            sums[n] += [logit(box.score), box.score, 1]
+        for n, box in seen.items():
+            z, velocity, error = filters[n].belief(pooled / pooled_weight)
+            mean_logit, strength = sums[n][:2] / sums[n][2]
+            hits = sum(order.index(frame) <= order.index(t) for frame in tracks[n])
+            found[id(box)] = SimpleNamespace(
+                z=z, v=order.step * velocity, E=error, logit=mean_logit, q=strength, n=hits
+            )
+    return found
+
+
+def link_gain(end, start, gap, same):
+    """Step 2: the two filters meet halfway."""
+    size, travel = unit((end.z + start.z) / 2), gap / 2 / (1 + L._DAMPING[:, 0] * gap)
+    ahead, behind = end.z + travel * end.v, start.z - travel * start.v
+    S = sum(causal.variance(L.MODEL, x.E, x.v / size, x.n, gap, gap) for x in (end, start))
+    d, overlap = ((ahead - behind) / size) ** 2, iou(corners(ahead), corners(behind))
+    g = causal.match_gain(L.MODEL, d, S, overlap, min(abs(end.logit - start.logit), 3), same)
+    turn = ((end.v - start.v) / size * L._TURN_SECONDS) ** 2 / S
+    g -= L._TURN_PENALTY * np.log1p(turn[:2]).sum() + L._GAP_PENALTY * np.log1p(10 * gap)
+    g += L._SHORTNESS_PENALTY * np.log(min(end.n, start.n, 10) / 10)
+    return g + L._STRENGTH_WEIGHT * np.log(end.q * start.q)
+
+
+def best_pairs(gains):
+    pairs = zip(*linear_sum_assignment(gains, maximize=True), strict=True)
+    return {i: j for i, j in pairs if gains[i, j] > 0}
+
+
+def rejoined(tracks, shots, dt):
+    """Steps 1 and 2, once."""
+    pieces, frames = pieces_of(tracks), range(len(shots))
+    forward, backward = beliefs(tracks, frames, dt), beliefs(tracks, frames[::-1], dt)
+    for piece in pieces:
+        votes = sum(box.score**2 * box.probs for box in piece.track.values())
+        piece.probs = votes / votes.sum()
+    gains = np.zeros((len(pieces), len(pieces)))
+    for (i, a), (j, b) in itertools.product(enumerate(pieces), repeat=2):
+        end, start, same = a.boxes[a.last], b.boxes[b.first], a.probs @ b.probs
+        if (gap := (b.first - a.last) * dt) <= 0:
+            continue
+        g = link_gain(forward[id(end)], backward[id(start)], gap, same)
+        z0, z1 = coordinates(end.steady), coordinates(start.steady)
+        is_near = abs(z1[0] - z0[0]) < L._MAX_DISTANCE * np.exp((z0[2] + z1[2]) / 2)
+        if a.track is b.track and j == i + 1:
+            gains[i, j] = max(g + L._TRACKER_BONUS, 0.01)
+        elif gap <= L._MAX_GAP_SECONDS and shots[a.last] == shots[b.first] and is_near:
+            gains[i, j] = max(g, 0) * (same >= 0.3)
+    following = best_pairs(gains)
+
+    def joined(i):
+        return pieces[i].boxes | (joined(following[i]) if i in following else {})
+
+    return [joined(i) for i in range(len(pieces)) if i not in following.values()]
+
+
+def posterior(track, noise, times):
+    """Step 3, by conditioning a Gaussian process, which is what an RTS smoother amounts to.
+
+    Returns each model's path, and where the track's other boxes alone put each box.
+    """
+    seen = sorted(track)
+    z, since = np.array([coordinates(track[t].steady) for t in seen]), times - times[seen[0]]
+    early, late = (pick.outer(since.clip(0), since[seen]) for pick in (np.minimum, np.maximum))
+    path, left_out = np.zeros((2, len(times), 4, 4))
+    for k, i in MODELS:
+        K = 1e8 + M.START_VELOCITY_VARIANCE[k, i, 0] * np.outer(since, since[seen])
+        K += M.VELOCITY_NOISE[k, i, 0] * early**2 * (3 * late - early) / 6
+        smoother = K @ np.linalg.inv(K[seen] + np.diag(noise[seen]))
+        path[:, k, i] = z[0, i] + smoother @ (z[:, i] - z[0, i])
+        leverage = np.minimum(np.diag(smoother[seen]), 0.999)
+        left_out[seen, k, i] = z[:, i] + (path[seen, k, i] - z[:, i]) / (1 - leverage)
+    return path, left_out
+
+
+def two_sided(values, times, seconds):
+    return np.tensordot(np.exp(-abs(times[:, None] - times) / seconds), values, 1)
+
+
+def mean(values, weights, times, seconds):
+    total, weight = (two_sided(x, times, seconds) for x in (values * weights, weights))
+    return total / (weight + 1e-10)
+
+
+def smoothed_boxes(tracks, scores, times, waits):
+    """Returns each track's boxes, and its leave-one-out boxes, as a still camera would see them."""
+    paths, errors = [], np.zeros((*scores.shape, 4, 4))
+    for track, given, own in zip(tracks, scores, errors, strict=True):
+        usual = mean(given, given > 0, waits, 0.5)
+        paths.append(posterior(track, causal.noise(given, usual), times))
+        for t, box in track.items():
+            z = coordinates(box.steady)
+            own[t] = box.score * np.minimum(((paths[-1][1][t] - z) / unit(z)) ** 2, 0.1)
+    pooled = two_sided(np.sum(scores[..., None, None] * errors, axis=0), times, 2)
+    pooled /= two_sided(np.sum(scores**2, axis=0), times, 2)[:, None, None]
+    for both, own in zip(paths, errors, strict=True):
+        weights = np.array(list(map(causal.model_weights, two_sided(own, times, 2), pooled)))
+        yield [np.array([corners(z) for z in np.sum(weights * x, axis=1)]) for x in both]
+
+
+def rescored(given, overlaps, inside, spreads, waits, s):
+    """Steps 4 and 5, for one track's scores over all frames."""
+    seen = given > 0
+    logits = logit(given.clip(1e-6))
+    short = mean(logits, np.sqrt(given), waits, R._HISTORY_FACTOR * s.history_seconds)
+    level = short + R._LONG_WEIGHT * (mean(logits, np.sqrt(given), waits, R._LONG_SECONDS) - short)
+    level += R._RISE_WEIGHT * seen * np.maximum(logits - level, 0)
+
+    support = mean(seen, np.ones(len(seen)), waits, R._AGREEMENT_SECONDS)
+    judged = seen * (seen.sum() > 1)
+    total, weight = (two_sided(x, waits, R._AGREEMENT_SECONDS) for x in (judged * overlaps, judged))
+    doubt = np.maximum(R._FULL_AGREEMENT - (total + support / 2) / (weight + 1 / 2), 0)
+    penalty = R._DISAGREEMENT_FACTOR * s.disagreement_penalty * doubt
+    penalty += R._SPARSITY_PENALTY * (1 - support)
+
+    gap = abs(waits[:, None] - waits[seen]).min(axis=1)
+    beyond = (waits < waits[seen][0]) | (waits > waits[seen][-1])
+    penalty += R._IDLE_FACTOR * s.idle_penalty * gap + R._EXTENSION_PENALTY * beyond
+    penalty += R._OUTSIDE_PENALTY * (1 - inside) * ~seen
+    values = expit(np.where(seen, level, level.clip(max=R._MAX_FILLED_LOGIT)) - spreads * penalty)
+    values *= np.where(beyond, s.confident_score * np.maximum(1 - (gap / 0.6) ** 2, 0), 1)
+    return values * (seen | ((inside > 0) & (gap <= R._LONG_SECONDS)))
+
+
+def smooth(frames, size, dt, s):
+    """Returns each frame's tracks as (query, id, class, score, *box). An id is any number."""
+    zoom, offset, views, by_key, moments = 1, np.zeros(4), [], {}, np.zeros((3, 3))
+    for t, frame in enumerate(frames):
+        zoom, offset = frame.zoom * zoom, frame.zoom * offset + np.tile(frame.shift, 2)
+        views.append((zoom, offset))
+        for key, box in frame.taken.items():
+            box.steady = (box.box - offset) / zoom
+            by_key.setdefault(key, {})[t] = box
+            moments[box.probs.argmax()] += box.score * logit(box.score) ** np.arange(3)
+    times, shots = dt * np.arange(len(frames)), np.cumsum([frame.cut for frame in frames])
+    waits = times + R._SHOT_SECONDS * shots
+
+    believed, clutter = [], []
+    for track in by_key.values():
+        peak = max(box.score for box in track.values())
+        (believed if peak >= s.confident_score else clutter).append(track)
+    tracks = rejoined(rejoined(believed, shots, dt), shots, dt) + clutter
+    assert len(tracks) <= L._TRACKS_AT_ONCE  # Each such group pools its own errors.
+
+    image = np.r_[0, 0, size]
+    reached = np.array([image, *(box.box for track in tracks for box in track.values())])
+    bounds = np.tile(reached.min(0)[:2], 2), np.tile(reached.max(0)[2:], 2)
+    scores = np.array([[x[t].score if t in x else 0 for t in range(len(frames))] for x in tracks])
+    results = [[] for _ in frames]
+    for n, paths in enumerate(smoothed_boxes(tracks, scores, times, waits)):
+        track, overlaps, votes = tracks[n], np.zeros(len(frames)), np.zeros((len(frames), 3))
+        placed, left_out = (
+            [zoom * box + offset for box, (zoom, offset) in zip(path, views, strict=True)]
+            for path in paths
+        )
+        for t, box in track.items():
+            overlaps[t], votes[t] = iou(left_out[t], box.box), box.score**2 * box.probs
+        labels = two_sided(votes, waits, s.class_seconds).argmax(axis=1)
+        inside = np.array([shared_area(box, image) / shared_area(box, box) for box in placed])
+        values = rescored(scores[n], overlaps, inside, causal.spread(moments)[labels], waits, s)
+        for t in np.flatnonzero(values):
+            own, box = track.get(t), np.clip(placed[t], *bounds)
+            box = own.box if own and iou(box, own.box) < 0.5 else box
+            results[t].append((own, n, labels[t], values[t], box))
+
+    for rows in results:
+        final = []
+        for own, n, label, value, box in rows:
+            if any(other > value and iou(box, theirs) > 0.84 for *_, other, theirs in rows):
+                value *= s.duplicate_weight
+            value = max(value, causal.floor(own.score)) if own else value
+            final.append((own.query if own else -1, n, label, value, *box))
+        yield final
