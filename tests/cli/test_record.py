@@ -183,6 +183,12 @@ def test_videos_are_found_in_the_usual_layouts(record):
     assert load_recording("out/mot.npz").image_sizes.tolist() == [[8, 4], [6, 4]]
 
 
+def test_a_deep_folder_is_searched_at_once(record):
+    write_video(Path(*["deep"] * 40, "drive.mp4"), squares(2))
+    record("deep", "--out=out")
+    assert lengths("out") == {"deep.npz": 2}
+
+
 def test_shift_is_recorded_straight_from_its_archive(record, video):
     folder = Path("shift/continuous/videos/1x/val/front")
     folder.mkdir(parents=True)

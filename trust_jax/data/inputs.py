@@ -41,7 +41,8 @@ def name_inputs(paths: Sequence[Path]) -> dict[str, Path]:
 
 def find_videos(paths: Sequence[Path]) -> dict[str, Path]:
     """Returns, by name, the videos and the folders of frames that `paths` are or hold."""
-    return (len(paths) == 1 and _search(paths[0])) or _search_each(name_inputs(paths))
+    searched = {path: _search(path) for path in paths}
+    return (len(paths) == 1 and searched[paths[0]]) or _joined(name_inputs(paths), searched)
 
 
 def _search(path: Path) -> dict[str, Path] | None:
@@ -49,8 +50,9 @@ def _search(path: Path) -> dict[str, Path] | None:
     if not path.is_dir():
         return None
     files = list_files(path, VIDEO_SUFFIXES)
-    inside = [*files, *(folder for folder in sorted(path.glob("[!.]*/")) if _search(folder) != {})]
-    found = _search_each(name_inputs(inside)) if inside else {}
+    searched = {folder: _search(folder) for folder in sorted(path.glob("[!.]*/"))}
+    inside = [*files, *(folder for folder in searched if searched[folder] != {})]
+    found = _joined(name_inputs(inside), searched) if inside else {}
     if len(list_files(path, IMAGE_SUFFIXES)) <= len(files):  # So few are thumbnails.
         return found
     videos = {name: video for name, video in found.items() if video.is_file()}
@@ -58,11 +60,13 @@ def _search(path: Path) -> dict[str, Path] | None:
     return videos | {f"{own}-images" if own in videos else own: path} if videos else None
 
 
-def _search_each(named: dict[str, Path]) -> dict[str, Path]:
+def _joined(
+    named: dict[str, Path], searched: dict[Path, dict[str, Path] | None]
+) -> dict[str, Path]:
     """A folder with just one video, as in NAME/img1 or NAME/video.mp4, gives it its own name."""
     found: dict[str, Path] = {}
     for name, path in named.items():
-        inside = _search(path) or {"": path}
+        inside = searched.get(path) or {"": path}
         found |= {f"{name}/{inner}" if len(inside) > 1 else name: v for inner, v in inside.items()}
     return found
 
