@@ -240,11 +240,22 @@ def test_a_link_from_outside_edits_the_loss_and_keeps_state(model, tmp_path):
         ((links.teacher,), "teacher would have no effect"),
         ((links.gate,), "gate would have no effect"),
         ((links.learn(rate=1),), "Unknown segmentation setting"),
+        (([links.views],), "each Link as an argument, not a list"),
     ],
 )
 def test_a_chain_that_cannot_work_is_refused(given, message):
     with pytest.raises(InputError, match=message):
         chain(*given)
+
+
+def test_a_mistake_in_a_user_s_link_is_named(model):
+    with pytest.raises(InputError, match="'mine' has no setting"):
+        links.Link("mine")(3)
+    with pytest.raises(InputError, match="'mine' must return a State"):
+        chain(links.Link("mine", init=lambda state: state.learned)).init(load_segmenter(model))
+    adapter = chain(links.Link("mine", lambda batch: batch.prediction))
+    with pytest.raises(InputError, match="'mine' must return a Batch"):
+        adapter.step(adapter.init(load_segmenter(model)), picture(0))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from trust_jax.errors import InputError
 from trust_jax.filters.exposure import init as init_exposure
 from trust_jax.models.segformer import operations as ops
 from trust_jax.models.segformer.operations import Logits, PerPixel
@@ -43,6 +44,12 @@ class Link:
     """One part of a method: pure functions that edit each batch, and the initial state.
 
     A built-in link reads its `settings` from the state, so another number compiles nothing.
+
+    Attributes:
+        name: For messages.
+        update: `(batch) -> batch`, under `jit`.
+        init: `(state) -> state`, once before the first image.
+        settings: Values for `MethodSettings`.
     """
 
     name: str
@@ -52,6 +59,8 @@ class Link:
 
     def __call__(self, choice: str | int | None = None, **settings: Any) -> Self:
         """Returns this link with other settings. `choice` is the value of its first."""
+        if choice is not None and not self.settings:
+            raise InputError(f"The link {self.name!r} has no setting to take {choice!r}.")
         first = {} if choice is None else {next(iter(self.settings)): choice}
         return dataclasses.replace(self, settings={**self.settings, **first, **settings})
 

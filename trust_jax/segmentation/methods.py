@@ -30,6 +30,8 @@ def chain(*links: Link, seed: int = 0) -> SegmentationAdapter:
     Raises:
         InputError: If a link is out of order, lacks another that it needs, or has a bad setting.
     """
+    if others := [type(link).__name__ for link in links if not isinstance(link, Link)]:
+        raise InputError(f"chain takes each Link as an argument, not a {others[0]}.")
     settings = method_settings((), _settings_of(links) | {"seed": seed})
     given = [link.name for link in links if link in ORDER]
     if given != (needed := [link.name for link in _links_for(settings)]):

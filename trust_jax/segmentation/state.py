@@ -155,7 +155,8 @@ def initial_state(settings: MethodSettings, links: tuple[Any, ...], segmenter: S
     learned = Learned(Trained({}, {}), None, None, statistics, None, None, key)
     state = State(settings, links, source, prompt_layout, learned)
     for link in links:
-        state = link.init(state)
+        if not isinstance(state := link.init(state), State):
+            raise InputError(f"The init of {link.name!r} must return a State.")
     return state
 
 

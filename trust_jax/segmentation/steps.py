@@ -119,7 +119,8 @@ def update(
     for link in state.links:
         if truth and link.name == "learn":
             batch = _reveal(batch, *truth, oracle_key)
-        batch = link.update(batch)
+        if not isinstance(batch := link.update(batch), Batch):
+            raise InputError(f"The update of {link.name!r} must return a Batch.")
     statistics = batch.plain.statistics
     learned = batch.state.learned._replace(statistics=statistics, exposure=levels, key=key)
 
