@@ -111,7 +111,8 @@ def _shift_videos(
     jobs = {
         name: Job(s.open, path_inside(recordings, f"{name}.npz")) for name, s in sequences.items()
     }
-    record_all(list(jobs.values()), load_detector(options), options)
+    with hosts.together():
+        record_all(list(jobs.values()), load_detector(options), options)
     return [
         LabelledRecording(name, name, sequences[name].labels, job.path)
         for name, job in jobs.items()
