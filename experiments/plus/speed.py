@@ -1,10 +1,11 @@
-"""The time of trust_plus's step, under `lax.scan` and call by call, and of ByteTrack's, on a crowd.
+"""The time of a step of trust_plus (scanned, called and in a `Tracker`) and of ByteTrack.
 
 python -m experiments.plus.speed
 """
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ import trackers
 
 from experiments.harness import Output
 from experiments.plus import trials
-from trust_jax import SATURATING, DetectorSpec, make_adapter, pad_detections
+from trust_jax import SATURATING, DetectorSpec, Tracker, make_adapter, pad_detections
 from trust_jax.evaluation.report import markdown
 from trust_jax.filters.arrays import stack
 
@@ -23,7 +24,8 @@ _CAPACITIES = {20: 100, 200: 256}  # For each number of objects.
 
 def measure() -> Output:
     rows = [[count, *_milliseconds(count, capacity)] for count, capacity in _CAPACITIES.items()]
-    table = markdown(["Objects", "trust_plus, scanned", "trust_plus, called", "ByteTrack"], rows)
+    header = ["Objects", "trust_plus, scanned", "trust_plus, called", "Tracker.update", "ByteTrack"]
+    table = markdown(header, rows)
     return Output(f"# Milliseconds a step\n\n{table}", {"milliseconds": rows}, None)
 
 
@@ -55,13 +57,20 @@ def _milliseconds(count: int, capacity: int) -> list[float]:
             state, found = adapter.step(state, frame)
             jax.block_until_ready(found.scores)
 
+    def updated(tracker: Any) -> Callable[[], object]:
+        def work() -> object:
+            tracker.reset()
+            return list(map(tracker.update, theirs))
+
+        return work
+
     def seconds(work: Callable[[], object]) -> float:
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
 
     # They take turns, so that a busy spell slows both. The median leaves out compilation.
-    contenders = scanned, called, lambda: list(map(trackers.ByteTrackTracker().update, theirs))
+    contenders = scanned, called, updated(Tracker(["person"])), updated(trackers.ByteTrackTracker())
     rounds = [list(map(seconds, contenders)) for _ in range(_ROUNDS)]
     return (1000 * np.median(rounds, axis=0) / _FRAMES).tolist()
 
