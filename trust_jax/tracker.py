@@ -20,7 +20,7 @@ from trust_jax.detection.replies import Answer, Replies
 from trust_jax.detection.score_scale import with_stream_scale
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.filters.assignment import UNMATCHED
-from trust_jax.types import MODERATE, DetectorSpec, FrameOutputs, Image, ScoreScale
+from trust_jax.types import MODERATE, Adapter, DetectorSpec, FrameOutputs, Image, ScoreScale
 
 if TYPE_CHECKING:
     import supervision
@@ -46,6 +46,8 @@ class Tracker:
         adapter: The method, at its present capacity.
     """
 
+    adapter: Adapter
+
     def __init__(
         self,
         classes: Classes,
@@ -58,9 +60,9 @@ class Tracker:
     ) -> None:
         if isinstance(score_scale, str) and score_scale not in SCALES:
             raise unknown_name("score_scale", score_scale, SCALES)
-        if not (isinstance(fps, numbers.Real) and 0 < fps < math.inf):
+        if not (_is_finite(fps) and fps > 0):
             raise InputError(f"fps must be a number above 0, not {fps!r}.")
-        if not (threshold is None or (isinstance(threshold, numbers.Real) and 0 <= threshold <= 1)):
+        if not (threshold is None or (_is_finite(threshold) and 0 <= threshold <= 1)):
             raise InputError(f"threshold must be a number from 0 to 1, not {threshold!r}.")
         self._table, self._follows_scores = ClassTable(classes), score_scale is None
         scale: Any = SCALES[score_scale] if isinstance(score_scale, str) else score_scale
@@ -146,7 +148,7 @@ class Tracker:
             shape = getattr(image, "shape", None) or np.shape(image)
             if len(shape) not in (2, 3) or 0 in shape or shape[2:] > (4,):
                 raise InputError(f"image must have the shape [height, width, 3], not {shape}.")
-        if not (time is None or (isinstance(time, numbers.Real) and math.isfinite(time))):
+        if not (time is None or _is_finite(time)):
             raise InputError(f"time must be a number of seconds, not {time!r}.")
         self._size = self._size if image is None else (shape[1], shape[0])
         self._time = self._time if time is None else float(time)
@@ -161,7 +163,7 @@ class Tracker:
 
     def _make_room(self, scores: Float[np.ndarray, " boxes"]) -> None:
         """Grows the capacity: to the usual one for any boxes, and past it for confident ones."""
-        needed = max(len(scores), self._live)
+        needed: float = max(len(scores), self._live)
         if needed <= _FULL * self._capacity or "max_tracks" in self._settings:
             return
         needed = max(min(needed, _FULL * _CAPACITIES[1]), np.sum(scores >= self._confident))
@@ -171,7 +173,11 @@ class Tracker:
             new, structure = jax.tree.flatten(jax.tree.map(np.array, self._start(capacity)))
             for small, large in zip(old, new, strict=True):
                 large[tuple(map(slice, small.shape))] = small
-            self.state = structure.unflatten(new)
+            self.state = jax.tree.unflatten(structure, new)
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
 class _Layout(NamedTuple):
