@@ -110,6 +110,13 @@ def test_class_ids_stay_the_detectors_own(caplog):
     assert caplog.text.count("'dog'") == 1
 
 
+def test_ids_that_share_a_name_are_one_class():
+    tracker = Tracker({0: "person", 2: "vehicle", 7: "Vehicle"})
+    found = tracker.update(scene(0, class_id=np.array([7, 2, 0])))
+    assert found.class_id.tolist() == [7, 2, 0]
+    assert found["class_name"].tolist() == ["vehicle", "vehicle", "person"]
+
+
 def test_bare_boxes_and_empty_frames():
     tracker = Tracker(CLASSES)
     assert tracker.update(sv.Detections(np.zeros((0, 4)))).tracker_id.tolist() == []

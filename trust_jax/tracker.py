@@ -163,10 +163,11 @@ class Tracker:
 
     def _make_room(self, scores: Float[np.ndarray, " boxes"]) -> None:
         """Grows the capacity: to the usual one for any boxes, and past it for confident ones."""
-        needed: float = max(len(scores), self._live)
+        needed = max(len(scores), self._live)
         if needed <= _FULL * self._capacity or "max_tracks" in self._settings:
             return
-        needed = max(min(needed, _FULL * _CAPACITIES[1]), np.sum(scores >= self._confident))
+        usual = min(needed, int(_FULL * _CAPACITIES[1]))
+        needed = max(usual, int(np.sum(scores >= self._confident)))
         capacity = next((x for x in _CAPACITIES if needed <= _FULL * x), _CAPACITIES[-1])
         if capacity > self._capacity:
             old = jax.tree.leaves(self.state)

@@ -47,6 +47,9 @@ class Replies:
         if self._has_classes:
             labels = answer.labels[rows]
             fields["class_id"], data[CLASS_NAME] = self._class_ids[labels], self._names[labels]
+        if count and detections.class_id is not None:  # Several ids may share a class.
+            is_kept = answer.labels[:count] == given.labels
+            np.copyto(fields["class_id"][:count], detections.class_id, "unsafe", where=is_kept)
         if (others := np.flatnonzero(given.labels == OTHER)).size:
             _restore(others, detections, given, fields, data)
 
@@ -94,8 +97,8 @@ def _restore(
 ) -> None:
     """Gives boxes of classes that are not tracked their own score and class back."""
     fields["confidence"][rows] = given.scores[rows]
-    ids = detections.class_id
-    fields["class_id"][rows] = OTHER if ids is None else ids[rows]
+    if (ids := detections.class_id) is None:
+        fields["class_id"][rows] = OTHER
     names = np.asarray(detections.data.get(CLASS_NAME, ids))[rows].astype(str)
     data[CLASS_NAME] = data[CLASS_NAME].astype(np.result_type(names, data[CLASS_NAME]))
     data[CLASS_NAME][rows] = names

@@ -71,7 +71,7 @@ def _jitted_step(own_step: Callable[..., Any]) -> Callable[..., tuple[ScaledStat
         shows_object = frame.observed & jnp.any(frame.scores >= state.confident)
         added = (1 - 1 / _MEMORY) * state.counts + count_scores(frame.scores[None])
         counts = jnp.where(shows_object, added, state.counts)
-        rank = jnp.where(shows_object, guess_scale(counts), state.rank)
+        rank = jnp.where(shows_object, guess_scale(counts), state.rank).astype(jnp.int32)
 
         values = iter(state.presets[rank])
         method = jax.tree.map(
