@@ -9,7 +9,7 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for path in (ROOT / "trust_jax").rglob("[!_]*.py")
 }
-PACKAGES = "filters", "data", "detection", "models", "segmentation", "runs", "evaluation", "jobs"
+PACKAGES = "filters data detection pixels models segmentation runs evaluation jobs".split()  # noqa: SIM905
 
 
 def imports_of(path):

@@ -15,6 +15,7 @@ from .jobs.detect import detect as detect
 from .jobs.tune import tune as tune
 from .models.detector import load_detector as load_detector
 from .models.segmenter import load_segmenter as load_segmenter
+from .pixels.motion import MotionMeter as MotionMeter
 from .runs.state import load_state as load_state
 from .runs.state import save_state as save_state
 from .segmentation.methods import make_segmentation_adapter as make_segmentation_adapter

@@ -161,9 +161,25 @@ class FootageOptions(DetectorOptions, RunOptions):
     fps: float | None = flag(
         "Frames a second, in place of the input's own times.", _within(float, 0.001, 10_000)
     )
-    exposure: bool | None = flag("Correct dense fog before the detector.", bool)
+    detect_every: Any = flag(
+        "Run the detector on every K-th frame only, or with auto where the pixels call for it.",
+        lambda value: value if value == "auto" else _within(int, 1)(value),
+        1,
+    )
+    motion: bool | None = flag("Measure how the pixels move. Default: if it is of use.", bool)
+    views: bool | None = flag(
+        "Vary what the detector sees. Default: only in detect, with trust_plus.", bool
+    )
+    exposure: bool | None = flag("Correct dense fog before every pass, in place of views.", bool)
     live: bool = flag("Treat a pipe or URL as a camera: take its newest frame.", bool, False)
     every_frame: bool = flag("Make a live stream wait, so that no frame is dropped.", bool, False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.motion is False and (self.views or self.detect_every == "auto"):
+            raise UsageError("--views and --detect_every=auto need the motion. Drop --nomotion.")
+        if self.views is None and (self.exposure is not None or self.motion is False):
+            self.views = False
 
 
 class SettingsOptions(Options):
@@ -208,7 +224,7 @@ class DetectOptions(MethodOptions, FootageOptions):
         "",
     )
     offline: bool = flag("Also use later frames: steadier boxes and fewer gaps.", bool, False)
-    detect_every: int = flag("Run the detector on every K-th frame only.", _within(int, 1), 1)
+    video: Path | None = flag("A recording's footage, to draw on and to follow the pixels.", _path)
     score_scale: str | None = _one_of(
         ["saturating", "graded", "moderate"], "Whether true boxes score near 1, 0.4-0.9 or 0.3-0.7."
     )

@@ -1,6 +1,7 @@
 """What the parts hand to each other."""
 
 import dataclasses
+import enum
 import numbers
 import os
 import reprlib
@@ -103,6 +104,7 @@ class Origin(NamedTuple):
         exposure: Whether the exposure stage ran.
         tile_size: The side of the tiles that the detector also saw; 0 for none.
         revision: The commit or the digest of the model's checkpoint; empty when unknown.
+        views: Whether successive passes saw different views of the video.
     """
 
     detector: str = ""
@@ -112,6 +114,40 @@ class Origin(NamedTuple):
     exposure: bool = False
     tile_size: int = 0
     revision: str = ""
+    views: bool = False
+
+
+MOTION_GRID = (48, 64)
+"""The rows and columns of the cells into which `PixelMotion` divides an image of any size."""
+
+
+class PixelMotion(NamedTuple):
+    """How the pixels moved from the image before to this one, as a `MotionMeter` measures it.
+
+    Attributes:
+        flow: How far each cell of the earlier image moved, in image widths and heights.
+        mismatch: How badly that explains the cell: from 0 for perfectly, to 1 for not at all.
+        cut: Whether the two images show different scenes.
+    """
+
+    flow: Float[Array, "48 64 2"]
+    mismatch: Float[Array, "48 64"]
+    cut: Bool[Array, ""]
+
+    @classmethod
+    def unknown(cls) -> "PixelMotion":
+        """Says nothing, as for a video's first image."""
+        flow, mismatch = np.zeros((*MOTION_GRID, 2), np.float16), np.ones(MOTION_GRID, np.float16)
+        return cls._make((flow, mismatch, np.False_))
+
+
+class View(enum.IntFlag):
+    """How an image was changed before the detector saw it. The traits combine with `|`."""
+
+    PLAIN = 0
+    MIRRORED = 1
+    CROPPED = 2
+    CONTRAST = 4
 
 
 class FrameOutputs(NamedTuple):
@@ -128,6 +164,9 @@ class FrameOutputs(NamedTuple):
         observed: False when the detector skipped the frame, so that it counts as no miss.
         time_remainder: What float32 rounded off `time`, as `split_time` gives it. Without it,
             frames cannot be told apart after a few days.
+        motion: Since the frame before, if the images are at hand.
+        view: The `View` that the detector saw, if not always the plain image. The boxes are the
+            plain image's all the same.
     """
 
     boxes: Float[Array, "queries 4"]
@@ -139,6 +178,12 @@ class FrameOutputs(NamedTuple):
     time: Float[Array, ""]
     observed: Bool[Array, ""]
     time_remainder: Float[Array, ""] | None = None
+    motion: PixelMotion | None = None
+    view: Int[Array, ""] | None = None
+
+    @property
+    def mirrored(self) -> Bool[Array, ""] | None:
+        return None if self.view is None else self.view % 2 == View.MIRRORED
 
 
 def split_time(seconds: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
@@ -165,6 +210,8 @@ class Trace(NamedTuple):
         interval: Seconds since the frame before.
         observed: Whether the detector saw the frame.
         settings: Those of the method's that smoothing reads.
+        motion: The frame's, if the method follows the pixels.
+        mirrored: Whether the detector saw the image mirrored, if the frame says.
     """
 
     keys: Int[Array, "*frames tracks"]
@@ -179,6 +226,8 @@ class Trace(NamedTuple):
     interval: Float[Array, " *frames"]
     observed: Bool[Array, " *frames"]
     settings: dict[str, Float[Array, " *frames"]]
+    motion: PixelMotion | None = None
+    mirrored: Bool[Array, " *frames"] | None = None
 
 
 @jax.tree_util.register_dataclass

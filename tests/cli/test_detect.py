@@ -59,7 +59,7 @@ def test_the_threshold_changes_what_is_shown_and_not_what_is_scored(detect):
 
 @pytest.mark.parametrize("every", [1, 3])
 def test_replay_equals_streaming(cli, detect, detector, video, every):
-    detect(f"--detect_every={every}", "--threshold=0", "--max_frames=11")
+    detect(f"--detect_every={every}", "--threshold=0", "--max_frames=11", "--noviews")
     assert detector.times == [index / 10 for index in range(0, 11, every)]
     assert cli("record", video, "--out=r.npz", "--model=squares")[0] == 0
     detect(f"--detect_every={every}", "--threshold=0", "--max_frames=11", inputs=["r.npz"], out="r")
@@ -278,7 +278,7 @@ def test_exposure_is_corrected_on_request_and_a_replay_inherits_it(detect, cli):
 
     assert cli("record", fog, "--out=fog.npz", "--model=squares", "--exposure")[0] == 0
     assert boxes_found(source="fog.npz")
-    assert "recorded with the exposure" in detect("--noexposure", inputs=["fog.npz"], status=1)
+    assert "recorded with --exposure" in detect("--noexposure", inputs=["fog.npz"], status=1)
 
 
 def test_offline_fills_in_skipped_frames_and_keeps_the_video_whole(detect):

@@ -29,7 +29,7 @@ def lagging_until(detector, frames, number=signal.SIGINT):
 def test_ctrl_c_ends_a_live_run_with_whole_outputs(detect, detector, caplog, number):
     handler = signal.getsignal(number)
     lagging_until(detector, 6, number)
-    detect("--noexposure", inputs=[CAMERA])
+    detect("--nomotion", inputs=[CAMERA])
     times = [line["time"] for line in read_lines(OUT)]
     assert times == pytest.approx(detector.times) and len(times) == 6 < 100 * times[-1]
     assert [time for time, _ in read_video(OUT / "annotated.mp4")] == pytest.approx(times)

@@ -244,7 +244,7 @@ def test_a_resumed_run_has_the_boxes_that_vanilla_gives(detect, flags, inputs):
     arrays["boxes"][:, 1] = arrays["boxes"][:, 0] + 1  # A duplicate.
     arrays["scores"][4] = 0
     np.savez("r.npz", **arrays)
-    detect(*flags, "--max_frames=5", inputs=inputs)
+    detect(*flags, "--noviews", "--max_frames=5", inputs=inputs)
     detect(*flags, "--resume", inputs=inputs)
     every = 2 if "--detect_every=2" in flags else 1
     detect("--method=vanilla", f"--detect_every={every}", inputs=inputs, out="vanilla")

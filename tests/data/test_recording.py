@@ -2,6 +2,7 @@ import io
 import tracemalloc
 import zipfile
 
+import jax
 import numpy as np
 import pytest
 
@@ -21,7 +22,7 @@ def save(tmp_path):
 
 def joined(recording, length=2, start=0):
     chunks = list(recording[start:].chunks(length))
-    return type(chunks[0])(*map(np.concatenate, zip(*chunks, strict=True)))
+    return jax.tree.map(lambda *fields: np.concatenate(fields), *chunks)
 
 
 @pytest.mark.parametrize("in_memory_bytes", [0, 2**25])

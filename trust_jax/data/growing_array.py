@@ -18,7 +18,7 @@ class GrowingArray:
 
     def __init__(self, path: Path, dtype: np.dtype, keep: int = 0) -> None:
         """Keeps the first `keep` records that the file holds, and drops the rest."""
-        self._dtype, self._count = dtype, keep
+        self.dtype, self._count = dtype, keep
         self._file = path.open("r+b" if keep else "wb")
         self._write_header()
         self._file.seek(keep * dtype.itemsize, os.SEEK_CUR)
@@ -39,7 +39,7 @@ class GrowingArray:
     def _write_header(self) -> None:
         """NumPy leaves room in a header for the first axis to grow, so it is rewritten in place."""
         self._file.seek(0)
-        descr = npy.dtype_to_descr(self._dtype)
+        descr = npy.dtype_to_descr(self.dtype)
         header = {"descr": descr, "fortran_order": False, "shape": (self._count,)}
         npy.write_array_header_1_0(self._file, header)
         sync(self._file)

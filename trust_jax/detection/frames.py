@@ -1,6 +1,6 @@
 """Frames on their way in: padding another detector's boxes, masking bad rows, keeping time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
 from trust_jax.detection import boxes
+from trust_jax.detection.plus import flow
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import select, to_simplex
 from trust_jax.types import NOMINAL_INTERVAL, DetectorSpec, FrameOutputs, split_time
@@ -20,6 +21,7 @@ _MAX_INTERVAL = 3600.0  # Longer than any lifetime, and its cube is still a mode
 _MIN_GAP = 0.5  # Seconds. A longer interval sets the pace only if the one before was as long.
 _MIN_REMAINDER_CHANGE = 1e-4  # Seconds.
 _PACE_MEMORY = 32  # How many rounded intervals the pace averages over.
+_MAX_VIDEO_INTERVAL = 1 / 15  # Frames that claim to be further apart are believed.
 _MAX_COORDINATE = 1e6
 
 
@@ -67,19 +69,18 @@ def pad_detections(
 
     labels = padded("labels", labels)
     seconds, remainder = split_time(time)
-    return FrameOutputs._make(
-        (
-            padded("boxes", boxes, 4),
-            padded("scores", scores),
-            np.float32(labels[:, None] == np.arange(spec.num_classes)),
-            padded("features", () if features is None else features, spec.feature_dim),
-            np.zeros((spec.num_classes, spec.feature_dim), np.float32),
-            size,
-            seconds,
-            np.True_,
-            remainder,
-        )
-    )
+    fields: list[Any] = [
+        padded("boxes", boxes, 4),
+        padded("scores", scores),
+        np.float32(labels[:, None] == np.arange(spec.num_classes)),
+        padded("features", () if features is None else features, spec.feature_dim),
+        np.zeros((spec.num_classes, spec.feature_dim), np.float32),
+        size,
+        seconds,
+        np.True_,
+        remainder,
+    ]
+    return FrameOutputs(*fields)
 
 
 def _numbers(name: str, values: ArrayLike) -> Float[np.ndarray, "..."]:
@@ -101,6 +102,7 @@ def mask_malformed(
         exception_type=InputError,
     )
     observed = jnp.asarray(frame.observed, bool)
+    motion, frame = frame.motion and flow.sound(frame.motion), frame._replace(motion=None)
     frame = FrameOutputs._make(None if f is None else jnp.asarray(f, jnp.float32) for f in frame)
 
     # NaN fails every comparison, and spreads through every sum.
@@ -131,6 +133,8 @@ def mask_malformed(
         time=frame.time,
         observed=observed,
         time_remainder=frame.time_remainder,
+        motion=motion,
+        view=None if frame.view is None else frame.view.astype(jnp.int32),
     )
     return masked, jnp.any(present & ~sound) | ~jnp.isfinite(frame.class_embeddings).all()
 
@@ -189,11 +193,15 @@ class Clock(NamedTuple):
         pace = jnp.where(timed & self.timed & (advanced | stood), pace, self.pace)
         is_gap = measured > jnp.maximum(2 * self.interval, _MIN_GAP)
         pace = jnp.where(usable, jnp.where(is_gap, self.pace, measured), pace)
+        interval = jnp.where(usable, measured, pace)
+        if frame.motion:  # A folder of images has made-up times, and a time lapse has false ones.
+            apparent = flow.apparent_interval(frame.motion) * (interval < _MAX_VIDEO_INTERVAL)
+            interval = jnp.maximum(interval, apparent)
         return Clock(
             time=time,
             time_remainder=remainder,
             timed=timed,
-            interval=jnp.where(usable, measured, pace),
+            interval=interval,
             pace=pace,
             skipped=jnp.where(self.observed, 0, self.skipped + self.interval),
             observed=frame.observed,

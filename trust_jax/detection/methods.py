@@ -35,6 +35,10 @@ class Method(NamedTuple):
         return any("max_tracks" in layer.settings.fields() for layer in self.layers)
 
     @property
+    def follows_pixels(self) -> bool:
+        return _PLUS_RESCORING in self.parts
+
+    @property
     def needs_features(self) -> bool:
         return any(layer.needs_features for layer in self.layers)
 

@@ -30,7 +30,8 @@ def run(adapter: Adapter, recording: Recording, state: Any = None) -> tuple[Any,
         The last state, and detections as NumPy arrays with a leading time axis.
     """
     state = adapter.init(recording.spec) if state is None else state
-    row = jax.eval_shape(adapter.step, state, skipped_frame(recording.spec))[1]
+    first = recording[0] if len(recording) else skipped_frame(recording.spec)
+    row = jax.eval_shape(adapter.step, state, first)[1]
     result = jax.tree.map(lambda leaf: np.empty((len(recording), *leaf.shape), leaf.dtype), row)
     done = 0
     for reached, _, detections in replay(adapter, recording, state):

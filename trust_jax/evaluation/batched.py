@@ -54,13 +54,17 @@ def replay_many(
 
     Args:
         adapters: One method, with settings that differ only in their numbers.
-        recordings: Neighbours with the same spec share a batch.
+        recordings: Neighbours with the same spec and arrays share a batch.
         lanes_per_device: By default 8 on an accelerator, and 1 on a CPU, which batching slows.
     """
     if lanes_per_device is None:
         lanes_per_device = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_LANES
-    for spec, videos in itertools.groupby(enumerate(recordings), lambda video: video[1].spec):
+    for (spec, *_), videos in itertools.groupby(enumerate(recordings), lambda x: _layout(x[1])):
         yield from _replay_alike(adapters, spec, videos, lanes_per_device)
+
+
+def _layout(recording: Recording) -> tuple[DetectorSpec, set[str]]:
+    return recording.spec, set(recording.rows)
 
 
 def _replay_alike(

@@ -70,6 +70,13 @@ def update(motion: Motion, measured: Values, noise: Broadcast) -> Motion:
     )
 
 
+def update_velocity(motion: Motion, measured: Values, noise: Broadcast) -> Motion:
+    """Conditions on a `measured` velocity: the same update, with the two roles swapped."""
+    x, v, xx, xv, vv = motion
+    v, x, vv, xv, xx = update(Motion(v, x, vv, xv, xx), measured, noise)
+    return Motion(x, v, xx, xv, vv)
+
+
 def smooth(filtered: Motion, predicted: Motion, later: Motion, seconds: Broadcast) -> Motion:
     """One backward Rauch-Tung-Striebel step.
 

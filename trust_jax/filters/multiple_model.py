@@ -21,6 +21,8 @@ from trust_jax.filters.running import RunningMean, two_sided_sum
 Coordinates = Float[Array, "*frames 4 tracks"]
 PerModel = Float[Array, "*frames models 4 tracks"]
 PerTrack = Float[Array, "frames tracks"]
+Steering = tuple[Coordinates, PerTrack]
+"""Each track's measured velocity from each frame to the next, and its variance."""
 
 # Variance of the velocity per second. Sizes change more abruptly than centres do.
 VELOCITY_NOISE = np.outer([1, 30, 900, 27_000], [1, 1, 4, 4]).astype(np.float32)[..., None]
@@ -103,13 +105,18 @@ class MultipleModel(NamedTuple):
         )
         return self._replace(models=models)
 
+    def steered(self, velocity: Coordinates, noise: Float[Array, " tracks"]) -> "MultipleModel":
+        """Takes in a measurement of each track's velocity."""
+        return self._replace(models=kalman.update_velocity(self.models, velocity, noise))
+
     def predict(self, seconds: Float[Array, "#tracks"]) -> "MultipleModel":
         return self._replace(models=kalman.predict(self.models, seconds, 0, VELOCITY_NOISE))
 
-    def warp(self, zoom: Float[Array, " 2"], shift: Float[Array, " 2"]) -> "MultipleModel":
+    def warp(self, zoom: Float[Array, " 2"], shift: Float[Array, "2 #tracks"]) -> "MultipleModel":
         """Moves every box to `zoom` x box + `shift`, as the camera did."""
         factor = jnp.concatenate([zoom, jnp.ones(2)])[:, None]
-        moved = factor * self.models.position + jnp.concatenate([shift, jnp.log(zoom)])[:, None]
+        growth = jnp.broadcast_to(jnp.log(zoom)[:, None], shift.shape)
+        moved = factor * self.models.position + jnp.concatenate([shift, growth])
         velocity = factor * self.models.velocity
         return self._replace(models=self.models._replace(position=moved, velocity=velocity))
 
@@ -147,14 +154,18 @@ class MultipleModel(NamedTuple):
 
 
 def smooth_motion(
-    measured: Coordinates, noise: PerTrack, weight: PerTrack, intervals: Float[Array, " frames"]
+    measured: Coordinates,
+    noise: PerTrack,
+    weight: PerTrack,
+    intervals: Float[Array, " frames"],
+    steering: Steering | None = None,
 ) -> tuple[Coordinates, Coordinates]:
     """Returns each track's path, and where its other boxes alone put it in each frame.
 
     The arguments are those of `MultipleModel.update`, over frames. Paths cover all frames: they run
     straight before a track's first box and after its last.
     """
-    path = rts(measured, noise, weight > 0, intervals)
+    path = rts(measured, noise, weight > 0, intervals, steering)
     own = measured[:, None]
     # The smoother is linear, so a leave-one-out residual is residual / (1 - leverage).
     leverage = jnp.minimum(path.position_variance / noise[:, None, None], 0.999)
@@ -175,30 +186,38 @@ def rts(
     noise: PerTrack,
     seen: Bool[Array, "frames tracks"],
     intervals: Float[Array, " frames"],
+    steering: Steering | None = None,
 ) -> kalman.Motion:
     """The Rauch-Tung-Striebel smoother under each model. `intervals[t]` leads up to frame t."""
     shape = (len(VELOCITY_NOISE), *measured.shape[1:])
     started = jnp.cumsum(seen, axis=0) > 0
 
     def forward(motion: kalman.Motion, frame: tuple) -> tuple[kalman.Motion, kalman.Motion]:
-        box, variance, has_box, was_started, seconds = frame
+        box, variance, has_box, was_started, seconds, steer = frame
         motion = kalman.predict(motion, seconds, 0, VELOCITY_NOISE)
         motion = kalman.where(has_box, kalman.update(motion, box, variance), motion)
         fresh = kalman.start(jnp.broadcast_to(box, shape), variance, START_VELOCITY_VARIANCE)
         motion = kalman.where(was_started, motion, fresh)
+        motion = kalman.update_velocity(motion, *steer) if steer else motion
         return motion, motion
 
     def backward(later: kalman.Motion, frame: tuple) -> tuple[kalman.Motion, kalman.Motion]:
-        filtered, is_started, seconds = frame
+        filtered, is_started, seconds, steer = frame
         predicted = kalman.predict(filtered, seconds, 0, VELOCITY_NOISE)
-        before_birth = later._replace(position=later.position - seconds * later.velocity)
+        earlier = later
+        if steer:
+            spread = later.velocity_variance + seconds * VELOCITY_NOISE
+            drifted = later._replace(covariance=0 * spread, velocity_variance=spread)
+            earlier = kalman.update_velocity(drifted, *steer)
+        before_birth = earlier._replace(position=later.position - seconds * earlier.velocity)
         smoothed = kalman.smooth(filtered, predicted, later, seconds)
         smoothed = kalman.where(is_started, smoothed, before_birth)
         return smoothed, smoothed
 
     was_started = jnp.cumsum(seen, axis=0) > seen
     blank = kalman.start(jnp.zeros(shape), 1, 1)
-    last, filtered = jax.lax.scan(forward, blank, (measured, noise, seen, was_started, intervals))
+    frames = measured, noise, seen, was_started, intervals, steering
+    last, filtered = jax.lax.scan(forward, blank, frames)
     # A step of no time from the last frame to itself lets one scan cover every frame.
     ahead = jnp.append(intervals[1:], 0)
-    return jax.lax.scan(backward, last, (filtered, started, ahead), reverse=True)[1]
+    return jax.lax.scan(backward, last, (filtered, started, ahead, steering), reverse=True)[1]

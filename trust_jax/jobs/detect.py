@@ -20,6 +20,7 @@ from trust_jax.data.score_scale import SCALES
 from trust_jax.data.settings_file import check_score_scale
 from trust_jax.data.storage import printable
 from trust_jax.data.video.streams import VIDEO_SUFFIXES, Input, Stream, parse_inputs
+from trust_jax.detection import boxes
 from trust_jax.detection.health import problems
 from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.score_scale import ScaledState, with_stream_scale
@@ -40,6 +41,8 @@ from trust_jax.types import Adapter, Detections, DetectorSpec, Image, Images, Lo
 
 if TYPE_CHECKING:
     from trust_jax.models.detector import Detector
+
+_MIN_FORESEEN, _FORESEEN_IOU = 0.6, 0.3
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +87,7 @@ def detect(
     paths = [root] if len(given) == 1 else [root / name for name in name_inputs(files)]
     folders = {}
     for one, path in zip(given, paths, strict=True):
-        fingerprint, read = Fingerprint.of(one), files_among([one])
+        fingerprint, read = Fingerprint.of(one), files_among([one, *filter(None, [options.video])])
         names = [name for output in _outputs_of(source_of(one)) for name in output.files]
         folders[one] = RunFolder(
             path, DetectManifest, fingerprint, names, read, options.resume, options.overwrite
@@ -136,13 +139,14 @@ def _check_options(options: DetectOptions, inputs: Sequence[Input]) -> None:
         for video in list_files(folder, VIDEO_SUFFIXES)[:1]:
             logger.warning("Only the images in %s are read. Give %s by name.", folder, video.name)
     is_replay = all(isinstance(one, Path) and is_recording(one) for one in inputs)
+    if options.video and not (is_replay and len(inputs) == 1):
+        raise InputError("--video is the footage of one recording or detection file.")
     if is_replay and (options.model or options.size or options.tile_size):
         logger.warning("A recording is replayed as it is: --model and its sizes do nothing.")
 
 
 def _outputs_of(source: sources.Source) -> list[type[Output]]:
-    has_images = isinstance(source, sources.Footage)
-    return [output for output in OUTPUTS if has_images or not output.needs_images]
+    return [output for output in OUTPUTS if source.has_images or not output.needs_images]
 
 
 def _adapter(options: DetectOptions, spec: DetectorSpec, earlier: DetectManifest | None) -> Adapter:
@@ -194,6 +198,9 @@ def _describe(
         image_size=options.image_size and list(options.image_size),
         first_frame=options.first_frame,
         first_image_id=source.first_image_id,
+        video=printable(options.video) if options.video else None,
+        video_fingerprint=source.video_fingerprint,
+        motion=source.motion,
         detect_every=options.detect_every,
         offline=options.offline,
         threshold=threshold if options.threshold is None else options.threshold,
@@ -213,11 +220,14 @@ def _run(
     path, run = folder.last_checkpoint(), manifest_of(state)
     start = Checkpoint.load(path, like=state) if path else Checkpoint(0, state)
     folder.check_length(start.seen, run)
-    run = dataclasses.replace(run, frames=start.frames)
+    calls = start.schedule and int(start.schedule.passes)
+    run = dataclasses.replace(run, frames=start.frames, detector_calls=calls)
     with contextlib.ExitStack() as stack:
-        steps = source.steps(adapter, start.state, start.seen)
+        steps = source.steps(adapter, start)
         stack.callback(steps.close)
-        counted = progress(steps, source.num_frames, folder.path.name, start.seen)
+        counted = progress(
+            _noting_sparse_passes(steps, run), source.num_frames, folder.path.name, start.seen
+        )
         stack.callback(counted.close)
         batches = _smoothed(counted, start) if run.offline else _as_they_come(counted, start)
         first = list(itertools.islice(batches, 1))  # Nothing is touched until a frame has worked.
@@ -244,18 +254,50 @@ def _run(
             raise failure
 
 
+def _noting_sparse_passes(
+    steps: Iterable[sources.Step], run: DetectManifest
+) -> Iterator[sources.Step]:
+    """Warns once if, after skipped frames, passes find few objects where their tracks had gone."""
+    before: Any = None
+    shown, foreseen, has_warned = 0, 0, False
+
+    def warn(least: int) -> bool:
+        if is_sparse := shown >= least and foreseen < _MIN_FORESEEN * shown:
+            advice = "Use a lower --detect_every" + ", or give --video" * (not run.motion)
+            logger.warning(
+                "%s: The passes are too sparse for this motion: only %d%% of their boxes were "
+                "where a track expected them. %s, and a lower --size if that is too slow.",
+                *(run.input, 100 * foreseen // shown, advice),
+            )
+        return is_sparse
+
+    for step in steps:
+        now: Any = step.detections
+        if before and step.unadapted.observed and now.trace and not has_warned:
+            ours, theirs = now.valid & (now.scores >= run.threshold), before.valid
+            overlap = boxes.iou(now.boxes[ours, None], before.boxes[theirs])
+            is_same = now.track_ids[ours, None] == before.track_ids[theirs]
+            shown += ours.sum()
+            foreseen += (is_same & (overlap > _FORESEEN_IOU)).any(axis=1).sum()
+            has_warned = warn(least=200)
+        before = None if step.unadapted.observed else now
+        yield step
+    if not has_warned:
+        warn(least=5)
+
+
 _Batch = tuple[Iterable[sources.Step], Checkpoint | None]
 """Steps that are ready to be written and, where it is known, how to go on after them."""
 
 
 def _as_they_come(steps: Iterable[sources.Step], start: Checkpoint) -> Iterator[_Batch]:
     for frames, step in enumerate(steps, start.frames + 1):
-        yield [step], Checkpoint(frames, step.state) if step.has_state else None
+        yield [step], step.schedule and Checkpoint(frames, step.state, step.schedule)
 
 
 def _smoothed(steps: Iterable[sources.Step], start: Checkpoint) -> Iterator[_Batch]:
     """The offline pass. It drops the images: decoding them again costs less than holding them."""
-    frames, _, window, times, unadapted = start
+    frames, _, _, window, times, unadapted = start
     for step in steps:
         if step.detections.trace is None:
             raise InputError("--offline smooths tracks, and this method gives no trace of any.")
@@ -267,10 +309,8 @@ def _smoothed(steps: Iterable[sources.Step], start: Checkpoint) -> Iterator[_Bat
         times, unadapted = (*times, step.time), (*unadapted, own)
         ready = list(map(sources.Step, times, unadapted, finished))
         frames, times, unadapted = frames + len(ready), times[len(ready) :], unadapted[len(ready) :]
-        yield (
-            ready,
-            Checkpoint(frames, step.state, window, times, unadapted) if step.has_state else None,
-        )
+        reached = Checkpoint(frames, step.state, step.schedule, window, times, unadapted)
+        yield ready, step.schedule and reached
     # With no checkpoint, so that a longer run goes on from before the video seemed to end.
     yield map(sources.Step, times, unadapted, window.flush()), None
 
@@ -329,7 +369,6 @@ class _Writer:
         if list(dataclasses.astuple(state.score_scale)) != self.run.score_scale:
             self.run = self._manifest_of(state)
             self._thresholds = self.run.thresholds
-            self._folder.amend(self.run)
 
     def _write_frame(self, step: sources.Step) -> None:
         frame = Frame.of(self.frames, step.time, step.detections, step.unadapted, self._thresholds)
@@ -346,6 +385,9 @@ class _Writer:
 
     def _save(self, checkpoint: Checkpoint) -> None:
         self._commit()  # First, so that no count is ahead of what it counts.
+        if checkpoint.schedule:
+            self.run = dataclasses.replace(self.run, detector_calls=int(checkpoint.schedule.passes))
+        self._folder.amend(self.run)
         with self._folder.checkpoint(checkpoint.frames, checkpoint.seen) as path:
             checkpoint.save(path)
         for kind, message in problems(checkpoint.state).items():

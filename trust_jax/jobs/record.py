@@ -29,8 +29,8 @@ from trust_jax.data.video.streams import Input, Stream, parse_inputs
 from trust_jax.errors import CutShort, InputError, difference
 from trust_jax.iterators import prefetch, progress
 from trust_jax.jobs.detectors import load_detector
+from trust_jax.jobs.passes import Planner, run_detector, shots
 from trust_jax.jobs.signals import between_frames, interruptible
-from trust_jax.jobs.sources import run_detector
 from trust_jax.options import RecordOptions
 from trust_jax.types import FrameOutputs, Origin
 
@@ -142,7 +142,7 @@ def record_all(jobs: Sequence[Job], detector: "Detector", options: RecordOptions
         finally:
             idle.put(device)
 
-    with hosts.together(), interruptible(), ThreadPoolExecutor(jax.local_device_count()) as pool:
+    with interruptible(), ThreadPoolExecutor(jax.local_device_count()) as pool:
         if options.exposure is None and not options.overwrite:  # It stays as the set began.
             begun = next(filter(None, (own_recording(job.path) for job in jobs)), None)
             options = dataclasses.replace(options, exposure=bool(begun and begun.origin.exposure))
@@ -164,10 +164,12 @@ def record_all(jobs: Sequence[Job], detector: "Detector", options: RecordOptions
 
 
 def _origin(detector: "Detector", options: RecordOptions) -> Origin:
-    names = "drift", "drift_profile", "fps", "max_frames"
+    names = "drift", "drift_profile", "fps", "detect_every", "max_frames"
     changed = [name for name in names if getattr(options, name) != getattr(RecordOptions, name)]
     edits = " ".join(f"{name}={getattr(options, name)}" for name in changed)
-    return detector.origin._replace(edits=edits, exposure=bool(options.exposure))
+    return detector.origin._replace(
+        edits=edits, exposure=bool(options.exposure), views=bool(options.views)
+    )
 
 
 def _remaining(job: Job, detector: "Detector", options: RecordOptions) -> Job | None:
@@ -196,7 +198,7 @@ def _has_source(earlier: Recording, job: Job, detector: "Detector", options: Rec
     if earlier.source_fingerprint and job.source:
         return inputs.Fingerprint.of(job.source).matches(earlier.source_fingerprint)
     frames, exposure = _edited(job, options).frames, bool(options.exposure)
-    *_, now = next(run_detector(detector, frames, correct_exposure=exposure, ahead=0))
+    _, now = next(run_detector(detector, shots(frames, correct_exposure=exposure), Planner()))
     then = earlier[0]
     is_alike = np.allclose(np.sort(now.scores), np.sort(then.scores), atol=_SAME_SCORES)
     return is_alike and np.array_equal(now.image_size, then.image_size)
@@ -204,7 +206,7 @@ def _has_source(earlier: Recording, job: Job, detector: "Detector", options: Rec
 
 def _edited(job: Job, options: RecordOptions) -> Video:
     """Opens the video as the detector is to see it. Drift spans all of it, however much is kept."""
-    frames, fps, length = job.open()
+    frames, fps, length, _ = job.open()
     if options.drift:
         length = length or sum(1 for _ in job.open().frames)
         frames = drifting(frames, options.drift, length, profile=options.drift_profile)
@@ -222,14 +224,18 @@ def _record(
     """Records one video. Setting `stop` from another thread interrupts the work."""
     video, origin, start = _edited(job, options), _origin(detector, options), len(job.earlier or ())
     ahead = 0 if isinstance(job.source, Stream) else 2  # A live frame grows old while it waits.
+    motion = "flow" in job.earlier.rows if job.earlier else options.motion is not False
+    planner = Planner(options.detect_every, origin.views)
+    if job.earlier:
+        planner.catch_up(zip(job.earlier.times.tolist(), job.earlier, strict=True))
 
     def outputs() -> Iterator[tuple[float, FrameOutputs]]:
-        run = functools.partial(run_detector, start=start, ahead=ahead, device=device)
-        running = run(detector, video.frames, correct_exposure=origin.exposure)
-        for time, _, detected in prefetch(running, ahead):
+        measured = shots(video.frames, start=start, motion=motion, correct_exposure=origin.exposure)
+        running = run_detector(detector, prefetch(measured, ahead), planner, device)
+        for shot, detected in prefetch(running, ahead):
             if stop and stop.is_set():
                 raise CancelledError
-            yield time, detected
+            yield shot.time, detected
 
     with contextlib.closing(progress(outputs(), video.num_frames, job.path.name, start)) as counted:
         write_recording(job.path, counted, detector.spec, origin, job.source, job.earlier)

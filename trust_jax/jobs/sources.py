@@ -2,40 +2,44 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-from collections import deque
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import numpy as np
 
-from trust_jax.data.inputs import frame_names, note_missing_times
-from trust_jax.data.recording.read import load_recording
+from trust_jax.data.inputs import Fingerprint, frame_names, note_missing_times
+from trust_jax.data.recording.read import Recording, load_recording
+from trust_jax.data.score_scale import SCALES
+from trust_jax.data.video.matching import open_matching
 from trust_jax.data.video.read import open_video
 from trust_jax.data.video.streams import Input, Stream
-from trust_jax.detection.methods import make_adapter
-from trust_jax.detection.replay import chunk_length, pad_chunk, replay, scan_chunk, skipped_frame
+from trust_jax.detection.methods import METHODS, make_adapter
+from trust_jax.detection.replay import chunk_length, pad_chunk, replay, scan_chunk
 from trust_jax.detection.settings import settings_of
 from trust_jax.errors import InputError
-from trust_jax.filters import exposure
 from trust_jax.iterators import prefetch
+from trust_jax.jobs.live import Adapted, run_live
+from trust_jax.jobs.passes import Found, Planner, Shot, run_detector, shots
 from trust_jax.jobs.signals import between_frames
 from trust_jax.options import DetectOptions
+from trust_jax.pixels.schedule import Schedule
+from trust_jax.runs.checkpoint import Checkpoint
 from trust_jax.runs.manifest import DetectManifest
 from trust_jax.runs.outputs import Unadapted
 from trust_jax.types import (
-    GRADED,
-    MODERATE,
-    SATURATING,
     Adapter,
     Detections,
     DetectorSpec,
-    FrameOutputs,
     Image,
     Images,
     Origin,
     ScoreScale,
+    View,
 )
 
 if TYPE_CHECKING:
@@ -43,8 +47,6 @@ if TYPE_CHECKING:
 
 Described = tuple[tuple[int, int] | None, str | None]
 """A frame's width and height, and the name of its file, as far as they are known."""
-
-_SCALES: dict[Any, Any] = {"saturating": SATURATING, "graded": GRADED, "moderate": MODERATE}
 
 
 class Step(NamedTuple):
@@ -54,8 +56,9 @@ class Step(NamedTuple):
         time: Seconds, in float64.
         unadapted: What the detector alone made of the frame.
         detections: Without `class_probs`, which no file holds and which can be very large.
-        image: None in a replay, and after smoothing.
-        state, has_state: The method's state after this frame. A scan gives only its last.
+        image: None if it has yet to be decoded.
+        state, schedule: The method's state and the passes' after this frame. A scan gives only its
+            last: the others have no schedule.
     """
 
     time: float
@@ -63,90 +66,56 @@ class Step(NamedTuple):
     detections: Detections
     image: Image | None = None
     state: Any = None
-    has_state: bool = False
+    schedule: Schedule | None = None
 
 
-def vanilla_for(spec: DetectorSpec, state: Any) -> tuple[Callable[..., Any], Any]:
-    """Returns the step and the state of `vanilla`, scoring boxes as the method of `state` does.
-
-    It remembers nothing that matters, so every frame may start from that one state.
-    """
-    adapter = make_adapter("vanilla", scoring=settings_of(state).get("scoring", "objectness"))
-    return adapter.step, adapter.init(spec)
-
-
-def run_detector(
-    detector: "Detector",
-    frames: Iterable[tuple[float, Image]],
-    *,
-    every: int = 1,
-    start: int = 0,
-    correct_exposure: bool = False,
-    ahead: int = 2,
-    device: jax.Device | None = None,
-) -> Iterator[tuple[float, Image, FrameOutputs]]:
-    """Yields each frame from index `start` on, with the detector's outputs.
-
-    Args:
-        detector: The network.
-        frames: Times and images, from frame 0, so that a resumed run has the same exposure.
-        every: The detector sees frames 0, `every`, ...; the others come out as not observed.
-        start: The frames before this one are passed over.
-        correct_exposure: The detector sees corrected images; those yielded are the originals.
-        ahead: How many frames a thread decodes and resizes in advance.
-        device: Where the network runs; by default, on JAX's default device.
-    """
-    originals: deque[Image] = deque()  # itertools.tee would hold dozens of images.
-
-    def noted() -> Images:
-        for time, image in frames:
-            originals.append(image)
-            yield time, image
-
-    def prepared() -> Iterator[tuple[float, Image, Any]]:
-        seen = (
-            exposure.corrected(noted(), **exposure.FOR_DETECTORS) if correct_exposure else noted()
-        )
-        for index, (time, pixels) in enumerate(seen):
-            image = originals.popleft()
-            if index >= start:
-                yield time, image, None if index % every else detector.prepare(pixels, time)
-
-    for time, image, inputs in prefetch(prepared(), ahead):
-        if inputs is None:
-            yield time, image, skipped_frame(detector.spec, (image.shape[1], image.shape[0]), time)
-        else:
-            yield time, image, detector.infer(jax.device_put(inputs, device))
+class _Choices(NamedTuple):
+    exposure: bool
+    views: bool
+    motion: bool
 
 
 class Footage:
     """A video, a stream, a folder of frames or an image. `spec` and `origin` load the detector."""
 
-    first_image_id = None
+    first_image_id, video_fingerprint, has_images = None, None, True
 
     def __init__(
         self, given: Input, options: DetectOptions, detector: Callable[[], "Detector"]
     ) -> None:
         self._input, self._options, self._detector = given, options, detector
-        frames, self.fps, declared = open_video(given, fps=options.fps)
-        self._stream = frames if isinstance(given, Stream) else None
-        self.score_scale = _SCALES.get(options.score_scale)
-        self._names, self.exposure = frame_names(given), bool(options.exposure)
-        self.num_frames = min(filter(None, (declared, options.max_frames)), default=None)
+        video = open_video(given, fps=options.fps)
+        self._stream = video.frames if isinstance(given, Stream) else None
+        self._names, self.fps = frame_names(given), video.fps
+        self.num_frames = min(filter(None, (video.num_frames, options.max_frames)), default=None)
+        is_named = isinstance(options.method, str)
+        follows = is_named and METHODS[options.method].follows_pixels
+        self._choices = _Choices(
+            exposure=bool(options.exposure),
+            views=follows if options.views is None else options.views,
+            motion=_wants_motion(options),
+        )
+        self._is_live = video.is_live and follows and self.motion
 
     @property
     def spec(self) -> DetectorSpec:
         spec = self._detector().spec
-        return dataclasses.replace(spec, score_scale=self.score_scale or spec.score_scale)
-
-    def continue_from(self, earlier: DetectManifest) -> None:
-        """Keeps the default that a resumed run began with, which an upgrade may have changed."""
-        if self._options.exposure is None:
-            self.exposure = earlier.exposure
+        scale = SCALES.get(self._options.score_scale or "", spec.score_scale)
+        return dataclasses.replace(spec, score_scale=scale)
 
     @property
     def origin(self) -> Origin:
-        return self._detector().origin._replace(exposure=self.exposure)
+        exposure, views, _ = self._choices
+        return self._detector().origin._replace(exposure=exposure, views=views)
+
+    @property
+    def motion(self) -> bool:
+        return self._choices.motion
+
+    def continue_from(self, earlier: DetectManifest) -> None:
+        """Keeps the defaults that a resumed run began with, which an upgrade may have changed."""
+        unset = [name for name in _Choices._fields if getattr(self._options, name) is None]
+        self._choices = self._choices._replace(**{name: getattr(earlier, name) for name in unset})
 
     def describe(self, frame: int, image: Any) -> Described:
         return image.shape[1::-1], self._names[frame] if self._names else None
@@ -156,54 +125,52 @@ class Footage:
         frames = self._stream or open_video(self._input, fps=self._options.fps).frames
         yield from itertools.islice(frames, self._options.max_frames)
 
-    def steps(self, adapter: Adapter, state: Any, start: int) -> Generator[Step, None, None]:
-        """Yields from frame `start` on. A file's decoding, the network and the caller overlap."""
+    def steps(self, adapter: Adapter, start: Checkpoint) -> Generator[Step, None, None]:
+        """Yields the frames after `start`. Decoding, the network and the caller overlap."""
         note_missing_times(self._input, self._options.fps)
         ahead = 0 if self._stream else 2  # A live frame that is fetched early grows old.
-        vanilla, blank = vanilla_for(self.spec, state)
-
-        def adapted(frames: Images, state: Any) -> Iterator[tuple[float, Any, Image, Any]]:
-            for time, image, outputs in run_detector(
-                self._detector(),
-                frames,
-                every=self._options.detect_every,
-                start=start,
-                correct_exposure=self.exposure,
-                ahead=ahead,
-            ):
-                state, detections = adapter.step(state, outputs)
-                unadapted = Unadapted.of(outputs, vanilla(blank, outputs)[1])
-                yield time, (unadapted, detections._replace(class_probs=None)), image, state
-
+        detector, (exposure, views, motion) = self._detector(), self._choices
+        planner = _planner(self._options, start, views)
         with contextlib.ExitStack() as stack:
             frames = self.images_again()
             if self._stream:
                 frames = stack.enter_context(between_frames(frames, ends=True))
-            for time, answer, image, reached in prefetch(adapted(frames, state), ahead):
-                unadapted, detections = jax.device_get(answer)
-                yield Step(time, unadapted, detections, image, reached, has_state=True)
+            measured = shots(frames, start=start.seen, motion=motion, correct_exposure=exposure)
+            if self._is_live:
+                adapted = run_live(detector, adapter.step, start.state, measured, planner, self.fps)
+            else:
+                found = run_detector(detector, prefetch(measured, ahead), planner)
+                adapted = _adapted(adapter, start.state, found)
+            yield from _on_host(adapted, self.spec, start.state, planner, ahead)
 
 
 class Replay:
-    """A recording, or another detector's output file."""
+    """A recording, or another detector's output file, with its footage if --video gives it."""
 
     def __init__(self, path: Path, options: DetectOptions) -> None:
-        self._options = options
-        recording = load_recording(
-            path,
-            score_scale=_SCALES.get(options.score_scale),
-            fps=options.fps,
-            classes=options.classes,
-            image_size=options.image_size,
-            labels=options.coco_labels,
-            first_frame=options.first_frame,
-        )
-        if options.exposure not in (None, recording.origin.exposure):
+        self._path, self._options, self.has_images = path, options, options.video is not None
+        self._whole = recording = _load(path, options)
+        for name in ("exposure", "views"):
+            if getattr(options, name) not in (None, made := getattr(recording.origin, name)):
+                raise InputError(
+                    f"{path} was recorded {'with' if made else 'without'} --{name}, and a replay "
+                    "cannot change that. Record the video again."
+                )
+        is_named = isinstance(options.method, str)
+        if recording.origin.views and is_named and not METHODS[options.method].follows_pixels:
             raise InputError(
-                f"{path} was recorded {'with' if recording.origin.exposure else 'without'} the "
-                "exposure stage, and a replay cannot change that. Record the video again."
+                f"{path} was recorded with --views, and {options.method} needs plain frames. "
+                "Record the video again without."
             )
-        self._recording = recording[: options.max_frames].detect_every(options.detect_every)
+        self.video_fingerprint = None
+        if options.video:
+            self._footage()
+            self.video_fingerprint = Fingerprint.of(options.video).up_to(len(recording))
+        self.motion = _wants_motion(options) and (self.has_images or "flow" in recording.rows)
+        if not self.motion and (options.motion or options.detect_every == "auto"):
+            flag = "--motion" if options.motion else "--detect_every=auto"
+            raise InputError(f"{flag} needs pixels, and {path} has none. Give them with --video.")
+        self._recording = recording[: options.max_frames]
         self.spec, self.fps, self.origin = recording.spec, recording.fps, recording.origin
         self.num_frames, self.first_image_id = len(self._recording), recording.first_image_id
 
@@ -217,21 +184,122 @@ class Replay:
         width, height = map(round, self._recording.image_sizes[frame].tolist())
         return (width, height) if is_known else None, names[frame] if names else None
 
-    def images_again(self) -> Images:
-        return iter(())
+    def _footage(self) -> Images:
+        whole, video = self._whole, self._options.video or ""
+        size = whole.image_sizes[0].round().astype(int).tolist() if len(whole) else None
+        # A list of boxes does not say how many empty frames follow its last.
+        is_cut = self._path.suffix.lower() != ".npz" or "max_frames" in whole.origin.edits
+        longer = is_cut or not whole.complete
+        return open_matching(video, self._path, len(whole), size, may_be_longer=longer).frames
 
-    def steps(self, adapter: Adapter, state: Any, start: int) -> Generator[Step, None, None]:
-        """Yields from frame `start` on, scanning the next chunk while the consumer writes."""
-        times = iter(self._recording.times[start:])
-        vanilla, blank = vanilla_for(self.spec, state)
-        length = chunk_length(self.spec)
-        for reached, frames, chunk in prefetch(replay(adapter, self._recording[start:], state)):
-            _, own = scan_chunk(vanilla, blank, pad_chunk(frames, length), len(chunk))
+    def images_again(self) -> Images:
+        if self.has_images:
+            pairs = zip(self._recording.times.tolist(), self._footage(), strict=False)
+            yield from ((time, image) for time, (_, image) in pairs)
+
+    def steps(self, adapter: Adapter, start: Checkpoint) -> Generator[Step, None, None]:
+        """Yields the frames after `start`, working ahead while the consumer writes."""
+        recording, planner = self._recording, _planner(self._options, start)
+        if not self.motion:
+            recording = recording.without_motion()
+        if planner.every == "auto" or (self.motion and "flow" not in recording.rows):
+            found = self._planned(recording, start.seen, planner)
+            return _on_host(_adapted(adapter, start.state, found), self.spec, start.state, planner)
+        return self._scanned(adapter, recording.detect_every(planner.every), start)
+
+    def _planned(self, recording: Recording, start: int, planner: Planner) -> Iterator[Found]:
+        """Goes frame by frame, to measure the pixels or to let them choose the passes."""
+        measured: Iterable[Any] = (
+            Shot(number, recording.times[number]) for number in range(start, len(recording))
+        )
+        if "flow" not in recording.rows:
+            measured = prefetch(shots(self.images_again(), start=start, motion=True))
+        for shot, outputs in zip(measured, recording[start:], strict=True):
+            outputs = outputs._replace(motion=shot.motion or outputs.motion)
+            if not (planner.is_due(shot, outputs) and outputs.observed):
+                yield shot, outputs._replace(observed=np.False_)
+            else:
+                yield shot, planner.checked(outputs, View.PLAIN)
+
+    def _scanned(
+        self, adapter: Adapter, recording: Recording, start: Checkpoint
+    ) -> Generator[Step, None, None]:
+        times, passes = iter(recording.times[start.seen :]), recording.observed[: start.seen].sum()
+        vanilla, blank = _vanilla_for(self.spec, start.state)
+        chunks = replay(adapter, recording[start.seen :], start.state)
+        for reached, frames, chunk in prefetch(chunks):
+            padded = pad_chunk(frames._replace(motion=None), chunk_length(self.spec))
+            _, own = scan_chunk(vanilla, blank, padded, len(chunk))
             columns = jax.device_get(Unadapted.of(frames, own))
+            passes += frames.observed.sum()
             for index, detections in enumerate(chunk._replace(class_probs=None)):
-                is_last = index == len(chunk) - 1
+                schedule = Schedule(np.int32(passes)) if index == len(chunk) - 1 else None
                 unadapted = Unadapted._make(column[index] for column in columns)
-                yield Step(next(times), unadapted, detections, None, reached, is_last)
+                yield Step(next(times), unadapted, detections, None, reached, schedule)
 
 
 Source = Footage | Replay
+
+
+def _load(path: Path, options: DetectOptions) -> Recording:
+    """A list of boxes takes what it does not say, its size and its frame rate, from its footage."""
+    fps, size = options.fps, options.image_size
+    load = functools.partial(
+        load_recording,
+        path,
+        score_scale=SCALES.get(options.score_scale or ""),
+        classes=options.classes,
+        labels=options.coco_labels,
+        first_frame=options.first_frame,
+    )
+    recording = load(fps=fps, image_size=size)
+    if options.video and path.suffix.lower() != ".npz":
+        video = open_video(options.video)
+        size = size if recording.has_image_size else next(video.frames)[1].shape[1::-1]
+        return load(fps=fps or (None if options.video.is_dir() else video.fps), image_size=size)
+    return recording
+
+
+def _wants_motion(options: DetectOptions) -> bool:
+    """A user's own method may read the motion, so it gets it."""
+    if options.motion is not None:
+        return options.motion
+    is_blind = isinstance(options.method, str) and not METHODS[options.method].follows_pixels
+    return not is_blind or bool(options.views) or options.detect_every == "auto"
+
+
+def _planner(options: DetectOptions, start: Checkpoint, has_views: bool = False) -> Planner:
+    every = options.detect_every
+    passes = 0 if every == "auto" else math.ceil(start.seen / every)
+    return Planner(every, has_views, start.schedule or Schedule(np.int32(passes)))
+
+
+def _vanilla_for(spec: DetectorSpec, state: Any) -> tuple[Callable[..., Any], Any]:
+    """Returns the step and the state of `vanilla`, scoring boxes as the method of `state` does.
+
+    It remembers nothing that matters, so every frame may start from that one state.
+    """
+    adapter = make_adapter("vanilla", scoring=settings_of(state).get("scoring", "objectness"))
+    return adapter.step, adapter.init(spec)
+
+
+def _adapted(adapter: Adapter, state: Any, frames: Iterable[Found]) -> Iterator[Adapted]:
+    for shot, outputs in frames:
+        state, detections = adapter.step(state, outputs)
+        yield shot, outputs, detections, state
+
+
+def _on_host(
+    frames: Iterable[Adapted], spec: DetectorSpec, first: Any, planner: Planner, ahead: int = 2
+) -> Generator[Step, None, None]:
+    """Adds the detector's own boxes, and fetches each result while the next ones are computed."""
+    vanilla, blank = _vanilla_for(spec, first)
+
+    def started() -> Iterator[tuple[Shot, Any, Any, Schedule]]:
+        for shot, outputs, detections, state in frames:
+            unadapted = Unadapted.of(outputs, vanilla(blank, outputs._replace(motion=None))[1])
+            yield shot, (unadapted, detections._replace(class_probs=None)), state, planner.schedule
+
+    for shot, answer, state, schedule in prefetch(started(), ahead):
+        unadapted, detections = jax.device_get(answer)
+        yield Step(shot.time, unadapted, detections, shot.image, state, schedule)

@@ -20,6 +20,7 @@ FILE = "run.json"
 # What may differ between a run and the one that resumes it.
 _FREE = {"versions", "input", "input_fingerprint", "first_image_id", "given_settings"}
 _FREE |= {"max_frames", "frames", "complete", "skipped_updates", "working_directory", "video"}
+_FREE |= {"detector_calls"}
 _NOT_ALWAYS_NOTED = {"revision", "score_scale"}
 
 
@@ -91,11 +92,14 @@ class DetectManifest(Manifest):
     tile_size: int = 0
     edits: str = ""
     exposure: bool = False
+    views: bool = False
+    motion: bool = False
     fps: float = 0.0
     image_size: list[int] | None = None
     first_frame: int | None = None
     first_image_id: int | None = None
-    detect_every: int = 1
+    detect_every: int | str = 1
+    detector_calls: int | None = None
     offline: bool = False
     threshold: float
     class_thresholds: dict[str, float] = dataclasses.field(default_factory=dict)

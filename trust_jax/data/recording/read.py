@@ -6,9 +6,11 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
@@ -18,21 +20,22 @@ from trust_jax.data.class_names import check_encodable, spelled_as
 from trust_jax.data.formats.detections import Hints, padded
 from trust_jax.data.formats.registry import DETECTION_SUFFIXES, read_detections
 from trust_jax.data.recording import schema
+from trust_jax.data.score_scale import SCALES, count_scores, guess_scale
 from trust_jax.data.storage import check_version
 from trust_jax.errors import InputError
 from trust_jax.types import (
-    GRADED,
-    MODERATE,
-    SATURATING,
     DetectorSpec,
     FrameOutputs,
     Origin,
+    PixelMotion,
     ScoreScale,
     split_time,
 )
 
 ROW_FIELDS = ("boxes", "scores", "class_probs", "features")
 """The fields of `FrameOutputs` that have a row per query."""
+PIXEL_FIELDS = (*PixelMotion._fields, "view")
+"""Those that only a recording made from images has."""
 
 _IN_MEMORY_BYTES = 2**25  # Smaller recordings are decompressed once, not at every replay.
 _CHECK_BLOCK_VALUES = 2**22
@@ -56,7 +59,7 @@ class Recording:
         observed: False where the detector skipped the frame.
         image_sizes: Width and height.
         class_embeddings: The first frame's.
-        rows: The arrays named in `ROW_FIELDS`, as stored.
+        rows: The arrays named in `ROW_FIELDS`, and any in `PIXEL_FIELDS`, as stored.
         span: Which of their frames this recording has.
         epoch: Subtracted from wall-clock times, so that a method sees them start at 0.
         frame_names: Each frame's file name, if the frames were image files.
@@ -102,8 +105,9 @@ class Recording:
             return next(iter(self[index : index + 1]))
         if (frames.step or 1) < 0:
             raise InputError("A recording cannot be played backwards.")
+        # Flow leads from one stored frame to the next, so it is of no use once some are left out.
         return dataclasses.replace(
-            self,
+            self.without_motion() if (frames.step or 1) > 1 else self,
             fps=self.fps / (frames.step or 1),
             span=self.span[frames],
             times=self.times[frames],
@@ -113,7 +117,7 @@ class Recording:
         )
 
     def __iter__(self) -> Iterator[FrameOutputs]:
-        return (FrameOutputs._make(field[0] for field in chunk) for chunk in self.chunks(1))  # type: ignore[index]
+        return (jax.tree.map(itemgetter(0), chunk) for chunk in self.chunks(1))
 
     def chunks(self, length: int, *, keep_half: bool = False) -> Iterator[FrameOutputs]:
         """Yields the frames `length` at a time; the last chunk may be shorter.
@@ -123,18 +127,26 @@ class Recording:
         """
         start, step = self.span.start, self.span.step
         stop = self.span[-1] + 1 if self.span else start
-        readers = [npz.blocks(self.rows[name], length * step, start, stop) for name in ROW_FIELDS]
-        for first, *rows in zip(range(0, len(self), length), *readers, strict=True):
-            own, features = slice(first, first + length), rows[3][::step]
-            boxes, scores, probs = (x[::step].astype(np.float32, copy=False) for x in rows[:3])
+        readers = [npz.blocks(array, length * step, start, stop) for array in self.rows.values()]
+        for first, *blocks in zip(range(0, len(self), length), *readers, strict=True):
+            rows: dict[str, Any] = {k: v[::step] for k, v in zip(self.rows, blocks, strict=True)}
+            own, features = slice(first, first + length), rows["features"]
+            boxes, scores, probs = (rows[x].astype(np.float32, copy=False) for x in ROW_FIELDS[:3])
             if self.kept_classes:
                 scores, probs = _among(self.kept_classes, scores, probs)
             if not (keep_half and features.dtype == np.float16):
                 features = features.astype(np.float32, copy=False)
             embeddings = np.repeat(self.class_embeddings[None], len(boxes), axis=0)
             time, remainder = split_time(self.times[own] - self.epoch)
+            motion = PixelMotion._make(map(rows.get, PixelMotion._fields))
             fields: list[Any] = [boxes, scores, probs, features, embeddings, self.image_sizes[own]]
-            yield FrameOutputs._make([*fields, time, self.observed[own], remainder])
+            fields += [time, self.observed[own], remainder, motion if "flow" in rows else None]
+            yield FrameOutputs._make([*fields, rows.get("view")])
+
+    def without_motion(self) -> "Recording":
+        """Returns the recording as if its pixels had not been measured."""
+        rows = {name: array for name, array in self.rows.items() if name not in PixelMotion._fields}
+        return dataclasses.replace(self, rows=rows)
 
     def detect_every(self, stride: int) -> "Recording":
         """Returns the recording as if the detector had run on frames 0, `stride`, ... only."""
@@ -302,10 +314,11 @@ def _rows(arrays: Mapping[str, npz.AnyArray]) -> dict[str, npz.AnyArray]:
     frames, queries = rows["scores"].shape
     rows.setdefault("features", np.zeros((frames, queries, 0), np.float32))
     if queries == 0:  # Methods need a row to work on, so give them one of padding.
-        return {
+        rows = {
             name: np.broadcast_to(np.float32(0), (frames, 1, *array.shape[2:]))
             for name, array in rows.items()
         }
+    rows |= {name: arrays[name] for name in PIXEL_FIELDS if name in arrays}
     if sum(array.nbytes for array in rows.values()) <= _IN_MEMORY_BYTES:
         return {name: npz.whole(array) for name, array in rows.items()}
     return rows
@@ -329,14 +342,8 @@ def _class_names(array: npz.AnyArray, source: str) -> tuple[str, ...]:
 def _guess_scale(scores: npz.AnyArray, source: str) -> ScoreScale:
     """Checks the scores, and tells their kind from the frames' best and from how the rest lie."""
     frames, queries = scores.shape
-    best, likely, high = [np.zeros(0)], 0, 0
+    counts = np.zeros(6, int)
     for block in npz.blocks(scores, _CHECK_BLOCK_VALUES // queries, 0, frames):
         schema.check_range("scores", block, source)
-        best.append(block.max(axis=1, where=np.isfinite(block), initial=0))
-        likely += int(np.sum(block >= 0.25))
-        high += int(np.sum(block >= SATURATING.confident))
-    seen = np.concatenate(best)
-    top = round(float(np.quantile(seen[seen > 0], 0.75)), 6) if seen.any() else 0
-    if top >= 0.95 or (top >= 0.9 and 2 * high >= likely):
-        return SATURATING
-    return GRADED if top >= 0.8 else MODERATE
+        counts += count_scores(np.nan_to_num(block, posinf=0))
+    return list(SCALES.values())[np.asarray(guess_scale(counts)).item()]

@@ -11,7 +11,7 @@ from trust_jax.data.class_names import MAX_CLASSES, MAX_NAME_LENGTH
 from trust_jax.data.growing_array import open_records, read_blocks
 from trust_jax.data.npz import AnyArray
 from trust_jax.errors import InputError
-from trust_jax.types import DetectorSpec
+from trust_jax.types import MOTION_GRID, DetectorSpec, FrameOutputs, PixelMotion
 
 VERSION = 1
 
@@ -26,7 +26,7 @@ _ONE_FRAME_FPS = 25.0
 _REQUIRED = ("boxes", "scores", "class_probs", "class_names", "image_size", "fps")
 _TEXT_NOTES = ("detector", "dtype", "edits", "revision", "source", "source_fingerprint")
 _TEXT = ("class_names", "file_name", *_TEXT_NOTES)
-_SINGLE = ("fps", "size", "exposure", "tile_size", "complete", *_TEXT_NOTES)
+_SINGLE = ("fps", "size", "exposure", "views", "tile_size", "complete", *_TEXT_NOTES)
 # Each array's accepted shapes. An axis is a fixed length, or a name that arrays must agree on.
 _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "boxes": [("frames", "queries", 4)],
@@ -39,6 +39,10 @@ _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "time": [("frames",)],
     "file_name": [("frames",)],
     "observed": [("frames",)],
+    "flow": [("frames", *MOTION_GRID, 2)],
+    "mismatch": [("frames", *MOTION_GRID)],
+    "cut": [("frames",)],
+    "view": [("frames",)],
     "score_scale": [(4,)],
     **{name: [(), (1,)] for name in _SINGLE},
 }
@@ -54,8 +58,9 @@ def spool_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.partial")
 
 
-def frame_dtype(spec: DetectorSpec) -> np.dtype:
-    """Returns the record that a spool has for each frame."""
+def frame_dtype(spec: DetectorSpec, like: FrameOutputs) -> np.dtype:
+    """Returns the record that a spool has for each frame, with the optional fields of `like`."""
+    motion = [("flow", "<f2", (*MOTION_GRID, 2)), ("mismatch", "<f2", MOTION_GRID), ("cut", "?")]
     return np.dtype(
         [
             ("time", "<f8"),
@@ -65,6 +70,8 @@ def frame_dtype(spec: DetectorSpec) -> np.dtype:
             ("scores", "<f4", (spec.num_queries,)),
             ("class_probs", "<f4", (spec.num_queries, spec.num_classes)),
             ("features", "<f2", (spec.num_queries, spec.feature_dim)),
+            *(motion if like.motion else []),
+            *([] if like.view is None else [("view", "i1")]),
         ]
     )
 
@@ -94,7 +101,8 @@ def read_spool(spool: Path) -> dict[str, np.ndarray]:
 
 def check_layout(arrays: Mapping[str, AnyArray], source: str) -> None:
     """Checks names, types, shapes and limits from the headers alone, before any data is read."""
-    if missing := [name for name in _REQUIRED if name not in arrays]:
+    has_motion = any(name in arrays for name in PixelMotion._fields)
+    if missing := [x for x in _REQUIRED + PixelMotion._fields * has_motion if x not in arrays]:
         raise InputError(f"{source} is not a recording: it lacks {', '.join(missing)}.")
     sizes = {} if arrays["class_names"].shape else {"classes": 1}
     for name, shapes in _SHAPES.items():

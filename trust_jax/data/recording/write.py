@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from trust_jax.data import npz
 from trust_jax.data.growing_array import GrowingArray, open_records, read_blocks
 from trust_jax.data.inputs import Fingerprint, frame_names
 from trust_jax.data.recording import schema
-from trust_jax.data.recording.read import ROW_FIELDS, Recording
+from trust_jax.data.recording.read import PIXEL_FIELDS, ROW_FIELDS, Recording
 from trust_jax.data.storage import atomic_write, locked, partial_files, resumable
 from trust_jax.data.video.streams import Input, Stream
 from trust_jax.errors import InputError
@@ -47,7 +46,7 @@ def write_recording(
     """
     sizes = {"queries": spec.num_queries, "classes": spec.num_classes, "dim": spec.feature_dim}
     schema.check_sizes(sizes, "The detector")  # Now, rather than after hours of recording.
-    spool, dtype = schema.spool_of(path), schema.frame_dtype(spec)
+    spool = schema.spool_of(path)
     fingerprint, names = Fingerprint.of(source), frame_names(source)
     is_stream = isinstance(source, Stream)
     is_replaced = is_stream or not (path.exists() and schema.is_complete(npz.open_npz(path)))
@@ -61,7 +60,8 @@ def write_recording(
         **({"file_name": names} if names else {}),
     }
 
-    def start(embeddings: Any) -> GrowingArray:
+    def start(first: FrameOutputs) -> GrowingArray:
+        dtype = schema.frame_dtype(spec, first)
         is_spooled = earlier is not None and (spool / schema.SPOOL_HEADER).exists()
         if not is_spooled:
             (spool / schema.SPOOL_HEADER).unlink(missing_ok=True)
@@ -71,7 +71,8 @@ def write_recording(
             for time, outputs in zip(earlier.times, earlier, strict=True):
                 records.append(_record(time, outputs, dtype))
         records.commit()
-        npz.write_npz(spool / schema.SPOOL_HEADER, header | {"class_embeddings": embeddings})
+        embeddings = {"class_embeddings": first.class_embeddings}
+        npz.write_npz(spool / schema.SPOOL_HEADER, header | embeddings)
         return records
 
     advice = None if is_stream else "the same command"
@@ -79,13 +80,13 @@ def write_recording(
         stack.enter_context(resumable(path, advice))
         stack.callback(_remove_if_unused, spool)
         stack.enter_context(locked(spool))
-        records, due, is_complete = earlier and start(earlier.class_embeddings), -1.0, False
+        records, due, is_complete = earlier and start(earlier[0]), -1.0, False
         try:
             for time, outputs in frames:
                 outputs = jax.device_get(outputs)
                 is_first = not records
-                records = records or start(outputs.class_embeddings)
-                records.append(_record(time, outputs, dtype))
+                records = records or start(outputs)
+                records.append(_record(time, outputs, records.dtype))
                 if monotonic() >= due:
                     records.commit()
                     due = monotonic() + _COMMIT_SECONDS
@@ -104,7 +105,8 @@ def write_recording(
 
 
 def _record(time: float, outputs: FrameOutputs, dtype: np.dtype) -> np.ndarray:
-    values = outputs._asdict() | {"time": time}
+    values = outputs._asdict() | (outputs.motion._asdict() if outputs.motion else {})
+    values["time"] = time
     return np.array([tuple(values[name] for name in dtype.names or ())], dtype)
 
 
@@ -116,7 +118,7 @@ def _pack(spool: Path, path: Path, fingerprint: Fingerprint, is_complete: bool) 
     with atomic_write(path, spool) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                if name not in ROW_FIELDS:
+                if name not in ROW_FIELDS + PIXEL_FIELDS:
                     npy.write_array(member, array, allow_pickle=False)
                     continue
                 header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}

@@ -41,11 +41,13 @@ class Video(NamedTuple):
             that ended early, it raises `CutShort`.
         fps: The mean frame rate.
         num_frames: As the file declares it, so fit for a progress bar only; None when unknown.
+        is_live: Whether it comes at its own pace, and drops the frames that are not taken in time.
     """
 
     frames: "Images"
     fps: float
     num_frames: int | None
+    is_live: bool = False
 
 
 def read_video(
@@ -128,7 +130,7 @@ def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | No
     images = decoding.images(frames, name)
     if not isinstance(source, Stream):
         images = _logging_an_early_end(images)
-    return Video(images, rate, length if length > 0 else None)
+    return Video(images, rate, length if length > 0 else None, is_live and duration <= 0)
 
 
 def _logging_an_early_end(frames: "Images") -> "Images":

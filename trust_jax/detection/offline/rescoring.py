@@ -3,6 +3,7 @@
 The equations are those of `plus.rescoring`, with means that run both ways in time.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,9 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from trust_jax.detection import boxes
+from trust_jax.detection.plus import flow
 from trust_jax.detection.plus import scores as scale
 from trust_jax.filters.arrays import to_simplex
-from trust_jax.filters.multiple_model import PerTrack, measurement_noise, smooth_motion
+from trust_jax.filters.multiple_model import PerTrack, Steering, measurement_noise, smooth_motion
 from trust_jax.filters.running import two_sided_mean, two_sided_sum
 from trust_jax.types import Trace
 
@@ -52,10 +54,13 @@ def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spreads: A
     """Smooths the detector's boxes for some of a window's tracks, and fills their gaps."""
     seen, shot = tracks.scores > 0, jnp.cumsum(frames.cut)
     times = jnp.cumsum(frames.interval) + _SHOT_SECONDS * shot
-    placed, left_out = _smooth_boxes(tracks, frames, times)
+    before, after = _missed_for(seen, frames.observed, times)
+    gap, one_sided = jnp.minimum(before, after), jnp.isinf(before + after)
+    placed, left_out = _smooth_boxes(tracks, frames, times, gap)
     inside = boxes.share_inside(placed, frames.image_size[:, None])
 
-    votes = scale.class_votes(tracks.scores, tracks.class_probs)
+    mirrored = None if frames.mirrored is None else frames.mirrored[:, None]
+    votes = scale.class_votes(tracks.scores, tracks.class_probs, mirrored)
     probs = to_simplex(two_sided_sum(votes, times, settings["class_seconds"]))
 
     # The means are weighted by score, because a low score mostly says that the object was hidden.
@@ -75,8 +80,6 @@ def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spreads: A
     penalty *= _DISAGREEMENT_FACTOR * settings["disagreement_penalty"]
     penalty += _SPARSITY_PENALTY * (1 - support)
 
-    before, after = _missed_for(seen, frames.observed, times)
-    gap, one_sided = jnp.minimum(before, after), jnp.isinf(before + after)
     extended = one_sided & (gap > 0)
     unseen = _IDLE_FACTOR * settings["idle_penalty"] * gap + _EXTENSION_PENALTY * extended
     penalty += jnp.where(seen, 0, unseen + _OUTSIDE_PENALTY * (1 - inside))
@@ -93,16 +96,34 @@ def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spreads: A
 
 
 def _smooth_boxes(
-    tracks: Paths, frames: Trace, times: Float[Array, " frames"]
+    tracks: Paths, frames: Trace, times: Float[Array, " frames"], gap: PerTrack
 ) -> tuple[boxes.Boxes, boxes.Boxes]:
     """Returns the smoothed and the leave-one-out boxes, compensating for camera motion."""
     zoom, offset = (x[:, None] for x in camera(frames))
     usual = two_sided_mean(tracks.scores, tracks.scores > 0, times, 0.5).mean
     noise = measurement_noise(tracks.scores, usual)
     measured = boxes.to_coordinates((tracks.boxes - offset) / zoom)
-    paths = smooth_motion(measured, noise, tracks.scores, frames.interval)
-    path, left_out = (boxes.from_coordinates(each) * zoom + offset for each in paths)
-    return path, left_out
+
+    def smoothed(steering: Steering | None) -> tuple[boxes.Boxes, boxes.Boxes]:
+        paths = smooth_motion(measured, noise, tracks.scores, frames.interval, steering)
+        path, left_out = (boxes.from_coordinates(each) * zoom + offset for each in paths)
+        return path, left_out
+
+    paths = smoothed(None)
+    if frames.motion is None:
+        return paths
+
+    # Smooth again, with the flow along those paths. Frame t + 1 has the flow out of frame t.
+    ahead = functools.partial(jnp.roll, shift=-1, axis=0)
+    sizes, before = jnp.maximum(frames.image_size, 1), paths[0]
+    motion = jax.vmap(flow.sound)(jax.tree.map(ahead, frames.motion))
+    own = jax.vmap(flow.of_boxes)(motion, sizes, before)
+    after = boxes.from_coordinates(boxes.to_coordinates(before) + own.change)
+    after *= jnp.tile(ahead(sizes) / sizes, 2)[:, None]
+    change = boxes.to_coordinates((after - ahead(offset)) / ahead(zoom))
+    change -= boxes.to_coordinates((before - offset) / zoom)
+    seconds = ahead(frames.interval.at[0].set(0))[:, None]
+    return smoothed(flow.steering(change, own.noise, seconds, gap))
 
 
 def _missed_for(

@@ -22,7 +22,7 @@ from trust_jax.detection.plus.rescoring import (
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import stack
 from trust_jax.filters.assignment import UNMATCHED
-from trust_jax.types import Detections
+from trust_jax.types import Detections, PixelMotion
 
 PAST, LAG = 96, 32
 """Every frame is smoothed with at least this many frames before it, and after it."""
@@ -107,8 +107,9 @@ class Window(NamedTuple):
         frames = [*[blank] * (PAST - len(past)), *past, *waiting]
         window: Any = stack(frames + [blank] * (_END + LAG - len(frames)))
         trace, count = window.trace, min(len(waiting), BLOCK)
+        last = PAST + len(waiting) - 1  # Settings may follow the stream, so the latest are best.
         settings = {
-            name: np.float32(trace.settings[name][PAST] if name in trace.settings else default)
+            name: np.float32(trace.settings[name][last] if name in trace.settings else default)
             for name, default in _DEFAULTS.items()
             if name in trace.settings or not isinstance(default, str)
         }
@@ -259,4 +260,5 @@ def _blank(frame: Detections) -> Detections:
     """A frame that takes no time and was not observed, for beyond the video's ends."""
     blank = jax.tree.map(np.zeros_like, frame)
     nobody = np.full_like(blank.trace.keys, UNMATCHED)
-    return blank._replace(trace=blank.trace._replace(keys=nobody, queries=nobody))
+    motion = blank.trace.motion and PixelMotion.unknown()
+    return blank._replace(trace=blank.trace._replace(keys=nobody, queries=nobody, motion=motion))

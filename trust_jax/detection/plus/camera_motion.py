@@ -1,4 +1,4 @@
-"""Camera motion compensation and cut detection, from the boxes alone."""
+"""Camera motion compensation and cut detection, from the boxes."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from trust_jax.detection import boxes
 from trust_jax.filters.arrays import TINY, select
+from trust_jax.types import PixelMotion
 
 VOTERS = 12
 """How many of the best boxes and tracks vote on the camera's motion."""
@@ -91,7 +92,7 @@ class Cut(NamedTuple):
 
     Attributes:
         possible: Most objects vanished or are new, as at a cut, a blackout or a fade.
-        certain: Both happened, or the stream is a series of unrelated photographs.
+        certain: Both happened, the pixels show it, or the stream is of unrelated photographs.
         continuity: The running share of objects that carry on from one frame to the next.
     """
 
@@ -106,6 +107,7 @@ def detect_cut(
     continued: Bool[Array, " tracks"],
     confident: Bool[Array, " candidates"],
     known: Bool[Array, " candidates"],
+    pixels: PixelMotion | None,
 ) -> Cut:
     """Judges by how many `expected` tracks `continued`, and `confident` boxes were `known`."""
     counts = jnp.stack([expected.sum(), confident.sum()])
@@ -114,4 +116,5 @@ def detect_cut(
     share = kept.sum() / jnp.maximum(counts.sum(), 1)
     continuity += comparable * _CONTINUITY_RATE * (share - continuity)
     certain = (replaced.all() & (replaced.sum() >= 4)) | (comparable & (continuity < 0.5))
+    certain |= pixels.cut if pixels else False
     return Cut(certain | replaced.all() | (replaced.sum() >= 3), certain, continuity)

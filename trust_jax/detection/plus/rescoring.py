@@ -38,7 +38,6 @@ _UNCERTAINTY_PENALTY = 2.7
 _OCCLUSION_EXCUSE = 0.63  # The share of `idle_penalty` that a track behind another is spared.
 _MAX_COASTING_LOGIT = 3.5
 _MIN_COASTING_HITS = 3
-_MAX_SKIPPED_SECONDS = 1.2  # How long tracks are output while the detector skips frames.
 
 
 class PlusRescoringSettings(PlusTrackerSettings):
@@ -114,7 +113,9 @@ def _scores(history: History, placed: boxes.Boxes, context: Context) -> Values:
     penalty = settings.miss_penalty + _UNCERTAINTY_PENALTY * fit.uncertainty
     penalty += settings.idle_penalty * tracks.idle * (1 - _OCCLUSION_EXCUSE * covered)
     coasting = jnp.minimum(logit, _MAX_COASTING_LOGIT) - spread * penalty
-    scores = jax.nn.sigmoid(jnp.where(missed, coasting, logit))
+    # Between passes, a box ranks lower where the pixels did not confirm its move.
+    unchecked = ~context.clock.observed * spread * fit.lost if context.frame.motion else 0
+    scores = jax.nn.sigmoid(jnp.where(missed, coasting, logit) - unchecked)
     scores *= scale.fading(tracks.idle, settings.coast_seconds)
     # A track too short to have a velocity would leave a trail, so it coasts under the threshold.
     scores *= jnp.where(missed & (tracks.hits < _MIN_COASTING_HITS), settings.confident_score, 1)
@@ -148,7 +149,7 @@ def _step(
     found = found._replace(
         **{x: put(getattr(found, x), trace.queries, getattr(tracked, x)) for x in changed}
     )
-    coasts = ~seen & ~history.hidden & ~context.clock.is_stale(_MAX_SKIPPED_SECONDS)
+    coasts = ~seen & ~history.hidden
     # Without an id it has never been shown, and a miss is no reason to begin.
     scores = jnp.where(ids == UNMATCHED, jnp.minimum(scores, 0.99 * id_score), scores)
     rows = tracks.predicted_rows(coasts * scores, probs, ids)._replace(boxes=placed)

@@ -14,6 +14,7 @@ Values = Float[Array, "*n"]
 
 _MIN_SPREAD = 0.75
 _ROUNDING = 1e-6
+_MIRRORED_VOTE = 1e-7
 
 
 class CeilingSettings(CommonSettings):
@@ -56,5 +57,9 @@ def fading(missed_for: Values, limit: float) -> Values:
     return jnp.maximum(1 - (missed_for / (limit + TINY)) ** 2, 0)
 
 
-def class_votes(scores: Values, probs: Float[Array, "*n classes"]) -> Float[Array, "*n classes"]:
-    return scores[..., None] ** 2 * probs
+def class_votes(
+    scores: Values, probs: Float[Array, "*n classes"], mirrored: Any = None
+) -> Float[Array, "*n classes"]:
+    """A name may depend on left and right, so a mirrored box only stands in for a missing vote."""
+    weights = scores**2 if mirrored is None else scores**2 * (1 - mirrored + _MIRRORED_VOTE)
+    return weights[..., None] * probs

@@ -12,9 +12,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from trust_jax.detection import boxes
+from trust_jax.detection.frames import UNKNOWN_SIDE
 from trust_jax.detection.info import Candidates, Tracks
 from trust_jax.detection.layer import Context, Layer
-from trust_jax.detection.plus import camera_motion
+from trust_jax.detection.plus import camera_motion, flow
 from trust_jax.detection.plus.matching import MatchModel, logit_change
 from trust_jax.detection.plus.scores import CeilingSettings, class_votes, to_logit
 from trust_jax.detection.slots import Slots, SlotSettings
@@ -54,6 +55,7 @@ _FIRST_LEAP, _LEAP_STRIDES = 5, 2.5  # A fast object's reach: in its sizes, then
 _LEAP_IOU = 0.2  # Under this overlap with its prediction, a box restarts its track's motion.
 _LEAVING_SPEED = 0.2  # Box sizes a second.
 _LEAVING_SECONDS = 0.15  # How long a missed track may take to move out through the edge.
+_MAX_BLIND_SECONDS = 1.2  # Without a pass, a track is output this long unless the pixels hold it.
 
 
 class PlusTrackerSettings(SlotSettings, CeilingSettings):
@@ -79,7 +81,8 @@ class TrackFit(NamedTuple):
 
     overlap: Float[Array, " tracks"]  # The IoU of its prediction with its box.
     uncertainty: Float[Array, " tracks"]  # Of its predicted centre, in box sizes.
-    gone: Bool[Array, " tracks"]  # Whether a miss means that the object has left the view.
+    lost: Float[Array, " #tracks"]  # From 0 to 1, how badly the optical flow explains its pixels.
+    gone: Bool[Array, " tracks"]  # Whether it must not coast: it has left the view, or is adrift.
     class_probs: Float[Array, "tracks classes"]
 
 
@@ -120,10 +123,10 @@ def _step(
 
     # Predict, in this frame's pixels.
     size = jnp.where(clock.observed, context.frame.image_size, state.image_size)
-    resized = jnp.where(state.image_size > 0, size / state.image_size, 1)
+    was_known = (state.image_size > 0) & (state.image_size < UNKNOWN_SIDE)
+    resized = jnp.where(was_known, size / state.image_size, 1)
     slots = state.slots.without_expired(_lifetimes(state) * settings.track_seconds, context)
-    motion = state.motion.slowed(jnp.exp(-_DAMPING * clock.interval * (slots.idle > 0)))
-    motion = motion.predict(slots.live * clock.interval).warp(resized, jnp.zeros(2))
+    motion, camera, lost = _predict(state.motion.warp(resized, jnp.zeros((2, 1))), slots, context)
     position, elapsed = motion.position, slots.idle + clock.observed_interval
     speed = motion.velocity / units(position)
     variance = MODEL.variance(motion.error, speed, jnp.maximum(slots.hits, 1), slots.idle, elapsed)
@@ -144,7 +147,7 @@ def _step(
     continued = take(offered.strength, matched) > strength / 3
     familiar = take(strength, invert(matched, len(scores))) > offered.strength / 3
     cut = camera_motion.detect_cut(
-        state.continuity, expected, continued, offered.confident, familiar
+        state.continuity, expected, continued, offered.confident, familiar, context.frame.motion
     )
     ended = cut.certain | (cut.possible & expected & ~continued & (matched != UNMATCHED))
     new_shot = cut.possible | (clock.interval > settings.track_seconds) | (slots.next_key == 0)
@@ -156,23 +159,56 @@ def _step(
     own = _Boxes._make(take(field, tracks.candidates) for field in offered)
     overlap = boxes.iou(known.boxes, own.boxes)
     leapt = expected & own.confident & (overlap < _LEAP_IOU)
-    motion = motion.warp(jnp.full(2, zoom), shift)
+    motion = motion.warp(jnp.full(2, zoom), shift[:, None])
     motion = motion.redirected(boxes.to_coordinates(own.boxes), leapt, clock.observed_interval)
     state = _update(state._replace(slots=slots, motion=motion), own, tracks, context)._replace(
         stride=jnp.where(tracks.born, 0, stride), continuity=cut.continuity, image_size=size
     )
     filtered = boxes.from_coordinates(state.motion.position)
+    is_adrift = clock.is_stale(_MAX_BLIND_SECONDS) & (lost > 0.95)
     fit = TrackFit(
         # A new track had no prediction. That counts against it, except at the start of a shot.
         overlap=jnp.where(tracks.born, new_shot, overlap),
         uncertainty=jnp.sqrt(variance[0] + variance[1]),
-        gone=cut.possible | (clock.observed & _has_left(state, filtered)),
+        lost=lost,
+        gone=cut.possible | jnp.where(clock.observed, _has_left(state, filtered), is_adrift),
         class_probs=to_simplex(state.votes),
     )
     trace = tracks.trace._replace(
-        camera_zoom=jnp.log(zoom * resized), camera_shift=shift, cut=cut.possible
+        camera_zoom=jnp.log(zoom * resized * (1 + camera.growth)),
+        # The trace has no roll, so it takes the shift that the roll gives the image's centre.
+        camera_shift=shift + zoom * camera.without_growth().at(size / 2),
+        cut=cut.possible,
+        # Half precision halves what the offline pass holds, and is all that was measured.
+        motion=jax.tree.map(_halved, context.frame.motion),
+        mirrored=context.frame.mirrored,
     )
     return state, found, tracks._replace(trace=trace, boxes=filtered), fit
+
+
+def _predict(
+    motion: MultipleModel, slots: Slots, context: Context[PlusTrackerSettings]
+) -> tuple[MultipleModel, flow.Similarity, Float[Array, " #tracks"]]:
+    """Moves the tracks on by a frame. Also returns the camera's motion, and `TrackFit.lost`."""
+    seconds, size, pixels = context.clock.interval, context.frame.image_size, context.frame.motion
+    motion = motion.slowed(jnp.exp(-_DAMPING * seconds * (slots.idle > 0)))
+    if pixels is None:
+        still = flow.Similarity(jnp.zeros(2), jnp.zeros(()), jnp.zeros(()))
+        return motion.predict(slots.live * seconds), still, jnp.ones(1)
+
+    weight = context.settings.camera_weight
+    camera = flow.Similarity._make(weight * each for each in flow.of_camera(pixels, size))
+    before = motion.position
+    own = flow.of_boxes(pixels, size, boxes.from_coordinates(before))
+    shared = jnp.pad(camera.at(before[:2]), ((0, 2), (0, 0)), constant_values=camera.growth)
+    motion = motion.steered(*flow.steering(own.change - shared, own.noise, seconds, slots.idle))
+    motion = motion.predict(slots.live * seconds)
+    shift = camera.without_growth().at(motion.position[:2])
+    return motion.warp(jnp.full(2, 1 + camera.growth), shift), camera, 1 - own.quality
+
+
+def _halved(values: Array) -> Array:
+    return values.astype(jnp.float16) if values.dtype == jnp.float32 else values
 
 
 def _lifetimes(state: PlusTrackerState) -> Float[Array, " tracks"]:
@@ -197,7 +233,8 @@ def _camera_motion(
     zoom, shift = camera_motion.coarse_motion(
         predicted, votes > 0, offered.boxes[best], offered.confident[best], size
     )
-    shift += camera_motion.fine_shift(
+    pixels = context.frame.motion
+    shift += (1 - flow.camera_trust(pixels) if pixels else 1) * camera_motion.fine_shift(
         zoom * predicted + jnp.tile(shift, 2),
         variance[:2, voters].T,
         (votes > 0) & (hits[voters] > 3),
@@ -259,7 +296,8 @@ def _update(
         return ~tracks.born * jnp.exp(-seconds * tracks.seen / memory)
 
     noise = measurement_noise(own.strength, state.strength.mean)
-    measured, votes = boxes.to_coordinates(own.boxes), class_votes(own.strength, own.class_probs)
+    measured = boxes.to_coordinates(own.boxes)
+    votes = class_votes(own.strength, own.class_probs, context.frame.mirrored)
     return state._replace(
         motion=state.motion.update(measured, noise, own.strength, tracks.born, seconds),
         strength=state.strength.add(own.strength, tracks.seen, kept(_STRENGTH_SECONDS)),
@@ -271,7 +309,8 @@ def _update(
 def _has_left(state: PlusTrackerState, box: boxes.Boxes) -> Bool[Array, " tracks"]:
     """Whether a track at the image's edge, moving outwards, has had time to get out."""
     speed, size = state.motion.velocity[:2].T / boxes.sizes(box), state.image_size
-    low, high = box[:, :2] < 0.01 * size, box[:, 2:] > 0.99 * size
+    margin = jnp.where(size < UNKNOWN_SIDE, 0.01 * size, 0.1 * boxes.sizes(box))
+    low, high = box[:, :2] < margin, box[:, 2:] > 0.99 * size
     leaving = jnp.any((low & (speed < -_LEAVING_SPEED)) | (high & (speed > _LEAVING_SPEED)), -1)
     return leaving & ((boxes.share_inside(box, size) < 0.5) | (state.slots.idle > _LEAVING_SECONDS))
 

@@ -1,0 +1,1 @@
+"""What is measured in the images, or done to them, on the host before a method's step."""

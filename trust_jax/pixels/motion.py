@@ -1,0 +1,78 @@
+"""Measures the optical flow between consecutive images, and how far it explains them."""
+
+import math
+
+import cv2
+import numpy as np
+from jaxtyping import Float, UInt8
+
+from trust_jax.data.images import check_image
+from trust_jax.types import MOTION_GRID, Image, PixelMotion
+
+_WORKING_PIXELS = 50_000  # Flow at a finer scale costs more, and carries boxes no better.
+_MIN_SIDE = 32  # DIS needs room for a pyramid of patches.
+_NOISE = 8.0  # In squared grey levels. Fainter detail than this says nothing.
+_CUT_MISMATCH, _CUT_LAYOUT_MISMATCH = 0.7, 0.3
+
+Grey = UInt8[np.ndarray, "height width"]
+
+
+class MotionMeter:
+    """Call it on each image of one video in turn, for `FrameOutputs.motion`."""
+
+    def __init__(self) -> None:
+        self._previous: Grey | None = None
+        self._flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
+        self._flow.setFinestScale(0)
+        self._flow.setVariationalRefinementIterations(0)
+
+    def __call__(self, image: Image) -> PixelMotion:
+        check_image(image)
+        before, self._previous = self._previous, _working_copy(image)
+        if before is None:
+            return PixelMotion.unknown()
+        height, width = self._previous.shape
+        before = cv2.resize(before, (width, height))  # The video may change its shape.
+        flow = self._flow.calc(before, self._previous, None)  # type: ignore[call-overload]
+        warped = cv2.remap(
+            self._previous,
+            flow,
+            None,
+            cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP,
+            borderMode=cv2.BORDER_REPLICATE,
+        )
+
+        # Detail is compared, not brightness, so that a change of light is no mismatch.
+        a, b = (grey - cv2.boxFilter(grey, cv2.CV_32F, (9, 9)) for grey in (before, warped))
+        error, energy_a, energy_b = map(_per_cell, ((a - b) ** 2, a**2, b**2))
+        mismatch = np.minimum(error / (energy_a + energy_b + _NOISE), 1)
+        # Noise and rain spoil the detail but keep the layout. A blackout hides the shot, no more.
+        cut = (
+            min(energy_a.mean(), energy_b.mean()) > _NOISE / 4
+            and error.mean() > _CUT_MISMATCH * (energy_a + energy_b).mean()
+            and _layout_mismatch(before, warped) > _CUT_LAYOUT_MISMATCH
+        )
+        # float16 is what a recording stores, so that a replay sees the same.
+        flow = _per_cell(flow) / (width, height)
+        return PixelMotion._make((flow.astype("f2"), mismatch.astype("f2"), np.bool_(cut)))
+
+
+def _working_copy(image: Image) -> Grey:
+    scale = math.sqrt(_WORKING_PIXELS / (image.shape[0] * image.shape[1]))
+    height, width = (max(round(side * min(scale, 1)), _MIN_SIDE) for side in image.shape[:2])
+    grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
+    return cv2.resize(grey, (width, height), interpolation=cv2.INTER_AREA)
+
+
+def _per_cell(values: np.ndarray) -> Float[np.ndarray, "rows columns ..."]:
+    return cv2.resize(values, MOTION_GRID[::-1], interpolation=cv2.INTER_AREA)
+
+
+def _layout_mismatch(a: Grey, b: Grey) -> float:
+    """One minus the correlation of two thumbnails' edges, or 0 if they have none."""
+    edges_a, edges_b = (
+        cv2.Laplacian(cv2.resize(grey.astype("f4"), (16, 12), interpolation=cv2.INTER_AREA), -1)
+        for grey in (a, b)
+    )
+    energy = np.mean(edges_a**2 + edges_b**2) + 40 * _NOISE
+    return float(np.mean((edges_a - edges_b) ** 2) / energy)
