@@ -212,8 +212,7 @@ class HostOptions(Options):
     process_id: int | None = flag("Which of them this is, counted from 0.", _within(int, 0))
 
 
-class DetectOptions(MethodOptions, FootageOptions):
-    scoring: str | None = _one_of(["objectness", "paper"], "How the paper's methods score a box.")
+class ThresholdOptions(Options):
     threshold: float | None = flag(
         "The score from which a box is shown. Default: what suits the detector.",
         _within(float, 0, 1),
@@ -223,6 +222,10 @@ class DetectOptions(MethodOptions, FootageOptions):
         _pairs(r"(.*\S)\s*[:=]\s*(\d+\.?\d*|\.\d+)", "car:0.5", _within(float, 0, 1)),
         "",
     )
+
+
+class DetectOptions(ThresholdOptions, MethodOptions, FootageOptions):
+    scoring: str | None = _one_of(["objectness", "paper"], "How the paper's methods score a box.")
     offline: bool = flag("Also use later frames: steadier boxes and fewer gaps.", bool, False)
     video: Path | None = flag("A recording's footage, to draw on and to follow the pixels.", _path)
     score_scale: str | None = _one_of(
@@ -237,6 +240,15 @@ class DetectOptions(MethodOptions, FootageOptions):
         self.settings |= {"scoring": self.scoring} if self.scoring else {}
 
 
+class RenderOptions(ThresholdOptions, ReplaceOptions):
+    threshold: float | None = flag(
+        "The score from which a box is shown. Default: the run's.", _within(float, 0, 1)
+    )
+    video: Any = flag("The footage, if the run has none or cannot find it.", _as_given)
+    compare: bool = flag("Show the detector's own boxes beside the adapted ones.", bool, False)
+    trails: bool = flag("Draw where each track has been.", bool, False)
+
+
 class RecordOptions(FootageOptions):
     drift: str | None = _one_of("trust_jax.data.drift:DRIFTS", "Add synthetic weather.")
     drift_profile: str = _one_of("trust_jax.data.drift:PROFILES", "The drift's course.", "ramp")
@@ -249,6 +261,7 @@ class SegmenterSizeOptions(Options):
 class SegmentOptions(SettingsOptions, SegmenterSizeOptions, ModelOptions, RunOptions):
     labels: Path | None = flag("A folder of label images, used only for scoring.", _path)
     exposure: bool | None = flag("Correct fog and darkness. Default: the method's choice.", bool)
+    compare: bool = flag("Show the unadapted model's masks beside the adapted ones.", bool, False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,8 +20,7 @@ from tests.fakes import (
     write_video,
 )
 from trust_jax import InputError, read_video
-from trust_jax.data.video.write import colour_of
-from trust_jax.runs import results
+from trust_jax.data.drawing import colour_of
 from trust_jax.runs.results import BoxTable
 
 OUT = Path("out")
@@ -240,17 +239,20 @@ def test_python_takes_none_for_a_default_and_a_tilde_for_home(detector, video, m
 
 
 def test_a_run_knows_the_size_and_the_file_of_each_frame(cli, detect):
+    def notes():
+        lines = map(json.loads, (OUT / "frames.jsonl").read_text().splitlines())
+        return [(line["file"], line["size"]) for line in lines]
+
     Path("frames").mkdir()
     for name, width in {"a 2.png": 160, "a 10.png": 150}.items():
         PIL.Image.fromarray(squares(1, width)[0]).save(f"frames/{name}")
     assert cli("record", "frames", "--out=r.npz", "--model=squares")[0] == 0
     for source in "frames", "r.npz":
         detect("--overwrite", inputs=[source])
-        assert results.frame_values(OUT, "file") == ["a 2.png", "a 10.png"]
-        assert results.frame_values(OUT, "size") == [[160, 120], [150, 120]]
+        assert notes() == [("a 2.png", [160, 120]), ("a 10.png", [150, 120])]
     Path("det.txt").write_text("1,-1,10,20,30,40,0.95\n")
     detect("--overwrite", inputs=["det.txt"])
-    assert results.frame_values(OUT, "file") is results.frame_values(OUT, "size") is None
+    assert notes() == [(None, None)]
 
 
 def test_some_of_a_recording_s_classes_are_scored_as_if_only_they_were_asked_for(detect):

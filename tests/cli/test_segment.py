@@ -61,6 +61,30 @@ def test_source_masks_are_transformers(segment, model, tmp_path):
     np.testing.assert_array_equal(mask, Inference(model)(picture(1)))
 
 
+def test_masks_show_their_classes_in_the_legend_s_colours(segment, tmp_path):
+    segment()
+    mask = PIL.Image.open(tmp_path / "out/masks/0.png")
+    colours = np.reshape(mask.getpalette(), (-1, 3))[:CLASSES].tolist()
+    legend = {colour for _, colour in PIL.Image.open(tmp_path / "out/legend.png").getcolors(9999)}
+    assert len(legend.intersection(map(tuple, colours))) == CLASSES
+    np.testing.assert_array_equal(mask.convert("RGB"), np.take(colours, mask, axis=0))
+    assert segment("--labels=out/masks", "--out=again")[0] == 0
+    assert json.loads((tmp_path / "again/metrics.json").read_text())["miou"] == 100
+
+
+def test_a_comparison_has_the_source_model_s_masks_and_scores(segment, model, tmp_path):
+    segment("--labels=labels", "--method=source", "--out=source")
+    segment("--labels=labels", "--compare", "--max_frames=1")
+    assert "ran with --compare" in segment("--labels=labels", "--resume")[1]
+    assert segment("--labels=labels", "--compare", "--resume")[0] == 0
+    own, source = (json.loads(Path(x, "metrics.json").read_text()) for x in ("out", "source"))
+    assert own["source"] | {"version": 1} == source and own["confusion"] != source["confusion"]
+    mask = PIL.Image.open("out/source_masks/1.png")
+    np.testing.assert_array_equal(mask, Inference(model)(picture(1)))
+    both, alone = (np.array(PIL.Image.open(f"{x}/overlays/1.jpg"), int) for x in ("out", "source"))
+    assert both.shape == (30, 108, 3) and np.abs(both[16:, :48] - alone[16:, :48]).mean() < 2
+
+
 def test_ttap_saves_its_prompts(segment, tmp_path):
     assert segment("--method=ttap")[0] == 0
     assert (tmp_path / "out/model/model_prompts.safetensors").exists()

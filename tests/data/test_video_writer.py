@@ -1,9 +1,10 @@
 import numpy as np
-import PIL.Image
 import pytest
 
 from trust_jax import read_video
-from trust_jax.data.video.write import VideoWriter, colour_of, draw
+from trust_jax.data import drawing
+from trust_jax.data.drawing import BoxPainter, colour_of
+from trust_jax.data.video.write import VideoWriter
 from trust_jax.runs.results import BOX
 
 
@@ -11,10 +12,10 @@ def records(*boxes, score=0.9, label=0):
     return np.array([(0, box, score, label, track) for track, box in enumerate(boxes)], BOX)
 
 
-def drawn(boxes):
-    picture = PIL.Image.new("RGB", (300, 200))
-    draw(picture, boxes, ["car", "Fußgänger"])
-    return np.asarray(picture)
+def drawn(boxes, painter=None, time=0, size=(200, 300)):
+    image = np.zeros((*size, 3), np.uint8)
+    (painter or BoxPainter(["car", "Fußgänger", "very long " * 99])).draw(image, time, boxes)
+    return image
 
 
 def test_a_track_keeps_its_colour_while_its_tag_follows_label_and_score():
@@ -28,11 +29,54 @@ def test_a_track_keeps_its_colour_while_its_tag_follows_label_and_score():
     assert len({colour_of(track, 0) for track in range(50)}) == 50
 
 
-def test_each_tag_stands_on_its_box_in_a_crowd():
-    boxes = [(100 + 12 * index, 100, 110 + 12 * index, 110 + index) for index in range(4)]
+def test_in_a_crowd_each_tag_touches_its_box_and_covers_no_other_tag(monkeypatch):
+    boxes, written = [(100 + 12 * i, 100, 110 + 12 * i, 150) for i in range(6)], []
+    write = drawing._write
+
+    def noted(canvas, left, top, words, size, colour):
+        written.append((left, top, right := write(canvas, left, top, words, size, colour), colour))
+        return right
+
+    monkeypatch.setattr(drawing, "_write", noted)
     image = drawn(records(*boxes))
-    assert [tuple(image[99, x0]) for x0, *_ in boxes] == [colour_of(i, 0) for i in range(4)]
-    assert not image[:80].any() and not image[114:].any()
+    line = 100 - np.flatnonzero(image.any(axis=(1, 2)))[0]
+    cover = np.zeros(image.shape[:2], int)
+    for track, (left, top, right, colour) in enumerate(sorted(written)):
+        assert (left, colour) == (boxes[track][0], colour_of(track, 0))
+        assert 100 - line <= top <= 151
+        cover[top : top + line, left:right] += 1
+    assert len(written) == 6 and cover.max() == 1
+
+
+def test_a_tag_that_gave_way_does_not_jump_back():
+    painter, boxes = BoxPainter(["car"]), records((100, 100, 120, 160), (105, 100, 125, 160))
+    drawn(boxes, painter)
+    assert drawn(boxes[1:])[:100].any() and not drawn(boxes[1:], painter)[:100].any()
+
+
+def test_a_trail_joins_one_track_s_last_seconds_and_never_untracked_boxes():
+    painter = BoxPainter(["car"], trails=True)
+    for time in range(5):
+        left = 20 + 50 * time
+        boxes = records((left, 30, left + 10, 60), (left, 130, left + 10, 160))
+        boxes["track_id"][1] = -1
+        image = drawn(boxes, painter, time)
+    assert (image[60, 127:220] == colour_of(0, 0)).all()
+    assert not image[:, :120].any() and not image[100:, :220].any()
+
+
+@pytest.mark.parametrize("size", [(1, 1), (8, 300), (300, 8), (48, 64), (2160, 3840)])
+def test_long_names_and_captions_fit_any_image(size):
+    image = drawn(records((0, 0, 5, 5), (2, 2, 2, 2), label=2), size=size)
+    assert image.any() and not image[:, 1200:].any()
+    drawing.draw_caption(image, ["A title", "and more"])
+    drawing.draw_legend(image, ["x" * 99] * 255, np.zeros(size, np.uint8))
+
+
+def test_class_colours_are_far_apart():
+    colours = drawing.palette().astype(float)
+    distances = np.linalg.norm(colours[:, None] - colours, axis=-1) + 999 * np.eye(256)
+    assert distances.min() > 0 and distances[:19, :19].min() > 60
 
 
 @pytest.mark.parametrize("box", [(-50, -50, 900, 900), (299, 0, 400, 5), (-9e9, -9, -8e9, -1)])

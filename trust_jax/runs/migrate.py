@@ -74,7 +74,7 @@ def unlisted_files(folder: Path, command: str, run: Mapping[str, Any]) -> Iterat
             run.get("working_directory")
         )  # They came together.
         return
-    yield from ["checkpoint.npz"] * is_recent
+    yield from ["checkpoint.npz", "legend.png"] * is_recent
     for name in ("config.json", "preprocessor_config.json", "model.safetensors") * bool(
         run["frames"]
     ):

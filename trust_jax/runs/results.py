@@ -126,14 +126,3 @@ def frame_notes(folder: Path, run: DetectManifest) -> Iterator[dict[str, Any]]:
                 count += 1
                 yield {**json.loads(line)}
     yield from itertools.repeat({}, run.frames - count)
-
-
-def frame_values(folder: Path, key: str) -> list[Any] | None:
-    """Returns each frame's "size" or "file", or None unless the run knows it for all of them."""
-    count = DetectManifest.read(folder).frames
-    if not (count and (folder / FRAMES).exists()):
-        return None
-    with (folder / FRAMES).open("rb") as lines, expecting("JSON lines", folder / FRAMES):
-        frames = json.loads(b"[%s]" % b",".join(itertools.islice(lines, count)))
-        values = [frame.get(key) for frame in frames]
-    return None if len(values) < count or None in values else values
