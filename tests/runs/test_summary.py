@@ -3,20 +3,18 @@ import csv
 import json
 
 import numpy as np
-import PIL.Image
 import pytest
 
 from tests.fakes import read_lines
 from tests.runs.writing import write_run
 from trust_jax import Detections
 from trust_jax.data import growing_array
-from trust_jax.runs import summary
 
 NAMES = ["=1+1", r"$\frac$", '行人, "x"']
 
 
 def summarised(folder, frames):
-    """Random tracks of unsteady class. The last row coasts, and the detector gave 0.1 less."""
+    """Random tracks of unsteady class. The last row coasts."""
     rng = np.random.default_rng(0)
     run = {"classes": NAMES, "threshold": 0.5, "class_thresholds": {"=1+1": 0.2}}
     steps = []
@@ -36,15 +34,12 @@ def summarised(folder, frames):
 @pytest.mark.filterwarnings("error")
 def test_the_summary_agrees_with_the_detections(tmp_path, monkeypatch):
     monkeypatch.setattr(growing_array, "_BLOCK_BYTES", 510)
-    monkeypatch.setattr(summary, "_CURVE_POINTS", 6)
     report, rows = summarised(tmp_path, 60)
 
-    tracks, scores = collections.defaultdict(list), collections.defaultdict(list)
+    tracks = collections.defaultdict(list)
     for line in read_lines(tmp_path):
         for box in line["detections"]:
             tracks[box["track_id"]].append((line["time"], box["label"], box["score"]))
-        if detected := [b["score"] for b in line["detections"] if (b["track_id"] or 0) < 100]:
-            scores[line["frame"] // 10].append(np.mean(detected))
     del tracks[None]
     assert [int(row["track_id"]) for row in rows] == sorted(tracks)
     by_class = collections.defaultdict(list)
@@ -70,13 +65,7 @@ def test_the_summary_agrees_with_the_detections(tmp_path, monkeypatch):
         for name, own in by_class.items()
     }
 
-    means = np.array([np.mean(scores[point]) for point in range(6)])
-    np.testing.assert_allclose(report["confidence"]["score"], means, atol=1e-5)
-    np.testing.assert_allclose(report["confidence"]["detector_score"], means - 0.1, atol=1e-5)
-    colours = {colour[:3] for _, colour in PIL.Image.open(tmp_path / "summary.png").getcolors(9999)}
-    assert {(31, 119, 180), (255, 127, 14)} <= colours
-
 
 def test_a_run_without_frames_has_an_empty_summary(tmp_path):
     report, rows = summarised(tmp_path, 0)
-    assert (report["tracks"], report["confidence"]["time"], rows) == (0, [], [])
+    assert (report["tracks"], report["changes"]["over_time"]["time"], rows) == (0, [], [])

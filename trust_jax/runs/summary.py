@@ -1,4 +1,4 @@
-"""What a finished run found: its tracks, how many each class has, and confidence over time."""
+"""What a finished run found: its tracks, how many each class has, and what adaptation changed."""
 
 import csv
 import io
@@ -7,23 +7,33 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from trust_jax.data.class_names import abridged
+from trust_jax.data.drawing import short_name
+from trust_jax.data.formats.csv_table import as_text
 from trust_jax.data.growing_array import open_records, read_blocks
 from trust_jax.data.storage import atomic_write, read_json_object, write_json
 from trust_jax.runs import results
+from trust_jax.runs.changes import Changes, both_sides
 from trust_jax.runs.manifest import DetectManifest
 
-VERSION = 1
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+VERSION = 2
 TRACKS, SUMMARY, PLOT = FILES = "tracks.csv", "summary.json", "summary.png"
 
-_CURVE_POINTS, _MAX_BARS, _MAX_NAME_LENGTH = 300, 15, 24
+_CURVE_POINTS, _MAX_BARS = 100, 15
 _CONFIRMING_FRAMES = 3
-_FORMULA_STARTS = ("=", "+", "-", "@")
+_MEASURES = {
+    "flicker": "Flicker\n(boxes that came or went)",
+    "label_flips": "Label flips\n(from frame to frame)",
+    "jitter": "Jitter\n(% of the box's size)",
+}
 _TALLY = np.dtype(
     [
         ("track_id", "i4"),
@@ -60,7 +70,7 @@ def write_summary(claim: Callable[[str], Path], folder: Path, run: DetectManifes
         "frames": run.frames,
         "tracks": int(confirmed.sum()),
         "per_class": dict(sorted(classes.items(), key=lambda item: -item[1]["tracks"])),
-        "confidence": _confidence(folder, run.frames),
+        "changes": _changes(folder, run),
     }
     _write_tracks(claim(TRACKS), tracks, names, first, last, confirmed)
     write_json(claim(SUMMARY), summary)
@@ -71,11 +81,29 @@ def write_summary(claim: Callable[[str], Path], folder: Path, run: DetectManifes
 
 
 def counts(folder: Path) -> list[str]:
-    """Returns a line about a finished run's tracks, or none if it has no summary or no tracks."""
-    path = folder / SUMMARY
-    per_class = read_json_object(path).get("per_class", {}) if path.exists() else {}
-    parts = [f"{row['tracks']} {' '.join(name.split())}" for name, row in per_class.items()]
-    return [f"Tracks: {abridged(parts)}"] if parts else []
+    """Returns lines about a finished run's tracks and changes, as far as its summary has any."""
+    summary = read_json_object(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
+    per_class, lines = summary.get("per_class", {}), []
+    if parts := [f"{row['tracks']} {' '.join(name.split())}" for name, row in per_class.items()]:
+        lines.append(f"Tracks: {abridged(parts)}")
+    if (changes := summary.get("changes")) and changes["frames"] > 1:
+        before, after = changes["before"], changes["after"]
+        parts = [
+            f"{name.replace('_', ' ')} {_figure(before[name])} -> {_figure(after[name])}"
+            for name in _MEASURES
+            if before[name] is not None
+        ]
+        if before != after or changes["added"] or changes["relabelled"]:
+            lines.append(f"Changed boxes: {_box_counts(changes)}; {', '.join(parts)}")
+    return lines
+
+
+def _figure(value: float) -> str:
+    return f"{value:.2f}%" if isinstance(value, float) else f"{value:,}"
+
+
+def _box_counts(changes: Mapping[str, Any]) -> str:
+    return "{added:,} added, {removed:,} removed, {relabelled:,} relabelled".format(**changes)
 
 
 def _tracks(blocks: Iterator[np.ndarray]) -> np.ndarray:
@@ -113,19 +141,21 @@ def _merged(rows: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
     return merged
 
 
-def _confidence(folder: Path, num_frames: int) -> dict[str, list[float]]:
-    """Returns the timeline, averaged over equal runs of frames. NaN marks a run without boxes."""
-    columns, points = results.MOMENT.names or (), min(num_frames, _CURVE_POINTS)
-    totals, counts, done = np.zeros((len(columns), points)), np.zeros((len(columns), points)), 0
-    for block in read_blocks(folder / results.TIMELINE, results.MOMENT, num_frames):
-        point = (done + np.arange(len(block))) * points // num_frames
-        for total, count, name in zip(totals, counts, columns, strict=True):
-            known = np.isfinite(block[name])
-            total += np.bincount(point[known], block[name][known], points)
-            count += np.bincount(point[known], minlength=points)
-        done += len(block)
-    means = totals / np.where(counts > 0, counts, np.nan)
-    return dict(zip(columns, means.round(6).tolist(), strict=True))
+def _changes(folder: Path, run: DetectManifest) -> dict[str, Any]:
+    """Returns the totals, and the boxes added and removed in equal runs of frames."""
+    changes, points = Changes(), min(run.frames, _CURVE_POINTS)
+    totals = np.zeros((4, points))
+    blocks = read_blocks(folder / results.TIMELINE, results.MOMENT, run.frames)
+    times = itertools.chain.from_iterable(block["time"].tolist() for block in blocks)
+    for frame, (before, after) in enumerate(both_sides(folder, run)):
+        time = next(times)
+        if before is not None:
+            removed, added = map(np.count_nonzero, changes.add(time, before, after))
+            totals[:, frame * points // run.frames] += 1, time, added, removed
+    frames, *sums = totals[:, totals[0] > 0]
+    means = np.divide(sums, frames).round(6).tolist()
+    curves = dict(zip(("time", "added", "removed"), means, strict=True))
+    return changes.report() | {"over_time": curves}
 
 
 def _write_tracks(
@@ -138,7 +168,7 @@ def _write_tracks(
 ) -> None:
     columns = {
         "track_id": tracks["track_id"],
-        "label": (_as_text(names[label]) for label in tracks["label"]),
+        "label": (as_text(names[label]) for label in tracks["label"]),
         "first_time": first,
         "last_time": last,
         "first_frame": tracks["first"],
@@ -161,33 +191,41 @@ def _write_tracks(
         text.detach()
 
 
-def _as_text(name: str) -> str:
-    """Keeps a spreadsheet from running a name as a formula."""
-    return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name
-
-
 def _plot(summary: Mapping[str, Any], method: str, file: IO[bytes]) -> None:
     """Writes a PNG of the contents of `summary.json`."""
     from matplotlib.figure import Figure  # Late: it is slow to import.
 
-    figure, curves = Figure(figsize=(12, 4.5)), summary["confidence"]
-    axes = figure.add_axes((0.06, 0.12, 0.58, 0.8))
-    seconds = np.subtract(curves["time"], curves["time"][:1])
-    axes.plot(seconds, curves["detector_score"], ".-", ms=3, c="tab:orange", label="Detector alone")
-    axes.plot(seconds, curves["score"], ".-", ms=3, c="tab:blue", label=f"With {method}")
-    axes.set(title="Confidence in the boxes shown", xlabel="Seconds", ylabel="Mean score")
-    axes.legend(loc="lower left")
+    figure, changes = Figure(figsize=(12, 6)), summary["changes"]
+    _plot_boxes(figure.add_axes((0.06, 0.57, 0.58, 0.36)), changes)
+    for index, (name, title) in enumerate(_MEASURES.items()):
+        axes = figure.add_axes((0.06 + 0.2 * index, 0.07, 0.18, 0.3), title=title, yticks=())
+        values = [changes[side][name] for side in ("before", "after")]
+        bars = axes.bar([0, 1], [value or 0 for value in values], color=["tab:gray", "tab:blue"])
+        axes.bar_label(bars, ["none" if value is None else _figure(value) for value in values])
+        axes.set_xticks([0, 1], ["Detector", method])
+        axes.set_ylim(0, 1.2 * max(filter(None, values), default=1))
+    _plot_tracks(figure.add_axes((0.82, 0.07, 0.16, 0.86)), summary["per_class"])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(file, format="png", dpi=100)
 
-    axes, per_class = figure.add_axes((0.8, 0.12, 0.18, 0.8)), summary["per_class"]
+
+def _plot_boxes(axes: "Axes", changes: Mapping[str, Any]) -> None:
+    curves = changes["over_time"]
+    seconds = np.subtract(curves["time"], curves["time"][:1])
+    axes.plot(seconds, curves["added"], ".-", ms=3, c="tab:blue", label="Added")
+    axes.plot(seconds, curves["removed"], ".-", ms=3, c="tab:orange", label="Removed")
+    title = f"The detector's {changes['before']['boxes']:,} boxes: {_box_counts(changes)}"
+    axes.set(title=title, xlabel="Seconds", ylabel="Boxes a frame")
+    axes.set_ylim(0, 1.3 * max([1, *curves["added"], *curves["removed"]]))
+    axes.legend(loc="upper left", ncols=2, frameon=False)
+
+
+def _plot_tracks(axes: "Axes", per_class: Mapping[str, Any]) -> None:
     shown = dict(itertools.islice(per_class.items(), _MAX_BARS))
     axes.bar_label(axes.barh(range(len(shown)), [x["tracks"] for x in shown.values()]), padding=3)
-    names = [" ".join(name.split()) for name in shown]
-    names = [x if len(x) <= _MAX_NAME_LENGTH else f"{x[: _MAX_NAME_LENGTH - 1]}…" for x in names]
-    axes.set_yticks(range(len(shown)), names, parse_math=False, usetex=False)
+    axes.set_yticks(range(len(shown)), list(map(short_name, shown)), parse_math=False, usetex=False)
     axes.locator_params("x", nbins=4, integer=True)
     axes.margins(x=0.25)
     more = f" (top {len(shown)} of {len(per_class)})" if len(shown) < len(per_class) else ""
     axes.set(title=f"Tracks{more}" if shown else "No tracks", ylim=(_MAX_BARS - 0.4, -0.6))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(file, format="png", dpi=100)
