@@ -12,6 +12,7 @@ from .detection.replay import run as run
 from .errors import InputError as InputError
 from .evaluation.export import export as export
 from .jobs.detect import detect as detect
+from .jobs.render import render as render
 from .jobs.tune import tune as tune
 from .models.detector import load_detector as load_detector
 from .models.segmenter import load_segmenter as load_segmenter

@@ -22,6 +22,8 @@ def test_the_demo_tracks_real_cars_and_people_with_real_weights(tmp_path):
     assert demo.returncode == 0, demo.stderr
     lines = read_lines(tmp_path / "out/demo")
     assert len(lines) == len(list(read_video(tmp_path / "out/demo/annotated.mp4"))) == 100
+    comparison = [image.shape for _, image in read_video(tmp_path / "out/demo/comparison.mp4")]
+    assert comparison == [(272, 2 * 640, 3)] * 100
     # The street scene starts at frame 76.
     seen = Counter((box["label"], box["track_id"]) for f in lines[76:] for box in f["detections"])
     tracked = {label for (label, track), count in seen.items() if track is not None and count > 1}

@@ -55,6 +55,18 @@ def record(
     print(*paths, sep="\n")
 
 
+def render(inputs: list[str], to: options.OutOptions, chosen: options.RenderOptions) -> None:
+    """Draw the results of detect on their video again, or beside the detector's own boxes.
+
+        trust-jax render out/drive --compare --out=comparison.mp4
+
+    INPUT is a folder that detect wrote. No network runs, so it is quick to try another threshold.
+    """
+    from trust_jax.jobs.render import render
+
+    print(f"Wrote {render(_only(inputs), to.out, **vars(chosen))} frames to {to.out}")
+
+
 def evaluate(inputs: list[str], chosen: options.EvaluateOptions) -> None:
     """Score the results of detect against labels.
 
@@ -147,6 +159,7 @@ def _described(registry: ModuleType) -> dict[str, str]:
 COMMANDS = {
     "detect": Command(detect, _described(methods)),
     "record": Command(record),
+    "render": Command(render),
     "evaluate": Command(evaluate),
     "export": Command(export),
     "tune": Command(tune, _described(methods)),
