@@ -1,4 +1,4 @@
-"""The trackers of the `trackers` package, on a recording's boxes. None of them sees pixels."""
+"""The trackers of the `trackers` package, on a recording's boxes."""
 
 import dataclasses
 import functools
@@ -46,17 +46,21 @@ def candidates(peer: str, count: int) -> list[dict[str, Any]]:
     return [{}, *({name: draw(*ends) for name, ends in ranges.items()} for _ in range(count - 1))]
 
 
-def track_ids(peer: str, settings: dict[str, Any], found: BoxTable, fps: float) -> np.ndarray:
+def track_ids(
+    peer: str, settings: dict[str, Any], found: BoxTable, fps: float, images: Any = None
+) -> np.ndarray:
     """Returns the id that `peer` gives each box, or -1. Each class has a tracker of its own."""
     ids = np.full(len(found.score), -1)
     for label in np.unique(found.label):
         tracker, first = PEERS[peer][0](frame_rate=fps, **settings), ids.max() + 1
         own = np.flatnonzero(found.label == label)
-        for rows in np.split(own, np.searchsorted(found.frame[own], range(1, found.num_frames))):
+        frames = np.split(own, np.searchsorted(found.frame[own], range(1, found.num_frames)))
+        for frame, rows in enumerate(frames):
+            image = images and np.ascontiguousarray(images[frame][..., ::-1])  # OpenCV's order.
             given = supervision.Detections(
                 found.box[rows], confidence=found.score[rows], data={"row": rows}
             )
-            if len(answer := tracker.update(given)):
+            if len(answer := tracker.update(given, image)):
                 ids[answer["row"]] = np.where(answer.tracker_id < 0, -1, first + answer.tracker_id)
     return ids
 

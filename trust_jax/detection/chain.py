@@ -134,6 +134,8 @@ def _jitted_step(layers: tuple[Layer, ...]) -> Callable[..., tuple[ChainState, D
     @jax.jit
     def step(state: ChainState, frame: FrameOutputs) -> tuple[ChainState, Detections]:
         settings = state.settings
+        if state.layers.keys() != {layer.name for layer in layers}:
+            raise InputError("This state belongs to another method. Use this adapter's init.")
         frame, malformed = mask_malformed(frame, *state.class_embeddings.shape[-2:])
         embeddings = jnp.where(state.started, state.class_embeddings, frame.class_embeddings)
         frame, clock = frame._replace(class_embeddings=embeddings), state.clock.tick(frame)

@@ -46,6 +46,8 @@ class MotionMeter:
         a, b = (grey - cv2.boxFilter(grey, cv2.CV_32F, (9, 9)) for grey in (before, warped))
         error, energy_a, energy_b = map(_per_cell, ((a - b) ** 2, a**2, b**2))
         mismatch = np.minimum(error / (energy_a + energy_b + _NOISE), 1)
+        # Flow spreads from edges into the plain areas between them.
+        textured = cv2.dilate(np.minimum(energy_a, energy_b), np.ones((7, 7))) > _NOISE / 8
         # Noise and rain spoil the detail but keep the layout. A blackout hides the shot, no more.
         cut = (
             min(energy_a.mean(), energy_b.mean()) > _NOISE / 4
@@ -54,7 +56,9 @@ class MotionMeter:
         )
         # float16 is what a recording stores, so that a replay sees the same.
         flow = _per_cell(flow) / (width, height)
-        return PixelMotion._make((flow.astype("f2"), mismatch.astype("f2"), np.bool_(cut)))
+        return PixelMotion._make(
+            (flow.astype("f2"), mismatch.astype("f2"), textured, np.bool_(cut))
+        )
 
 
 def _working_copy(image: Image) -> Grey:

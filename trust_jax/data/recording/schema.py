@@ -41,6 +41,7 @@ _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "observed": [("frames",)],
     "flow": [("frames", *MOTION_GRID, 2)],
     "mismatch": [("frames", *MOTION_GRID)],
+    "textured": [("frames", *MOTION_GRID)],
     "cut": [("frames",)],
     "view": [("frames",)],
     "score_scale": [(4,)],
@@ -60,7 +61,8 @@ def spool_of(path: Path) -> Path:
 
 def frame_dtype(spec: DetectorSpec, like: FrameOutputs) -> np.dtype:
     """Returns the record that a spool has for each frame, with the optional fields of `like`."""
-    motion = [("flow", "<f2", (*MOTION_GRID, 2)), ("mismatch", "<f2", MOTION_GRID), ("cut", "?")]
+    motion = [("flow", "<f2", (*MOTION_GRID, 2)), ("mismatch", "<f2", MOTION_GRID)]
+    motion += [("textured", "?", MOTION_GRID), ("cut", "?", ())]
     return np.dtype(
         [
             ("time", "<f8"),

@@ -62,16 +62,18 @@ class BoxMotion(NamedTuple):
 
 def sound(motion: PixelMotion) -> PixelMotion:
     """In float32. A cell with a malformed value counts as unexplained, as do all at a cut."""
-    chex.assert_shape(motion[:2], [(*MOTION_GRID, 2), MOTION_GRID], exception_type=InputError)
-    flow, mismatch, cut = (jnp.asarray(field, jnp.float32) for field in motion)
+    shapes = [(*MOTION_GRID, 2), MOTION_GRID, MOTION_GRID, ()]
+    chex.assert_shape(list(motion), shapes, exception_type=InputError)
+    flow, mismatch, textured, cut = (jnp.asarray(field, jnp.float32) for field in motion)
     is_sound = (cut == 0) & jnp.all(jnp.abs(flow) <= 1, axis=-1) & (mismatch >= 0)
     mismatch = jnp.where(is_sound, jnp.minimum(mismatch, 1), 1)
-    return PixelMotion(jnp.where(is_sound[..., None], flow, 0), mismatch, cut > 0)
+    return PixelMotion(jnp.where(is_sound[..., None], flow, 0), mismatch, textured > 0, cut > 0)
 
 
 def camera_trust(motion: PixelMotion) -> Float[Array, ""]:
-    """1 where the flow explains the image, and 0 where it has lost track."""
-    return jnp.clip(4 - 8 * motion.mismatch.mean(), 0, 1)
+    """1 where the flow explains the image, and 0 where it has lost track or has little to go by."""
+    enough = jnp.clip(8 * motion.textured.mean(dtype=jnp.float32) - 2, 0, 1)
+    return enough * jnp.clip(4 - 8 * motion.mismatch.mean(), 0, 1)
 
 
 def apparent_interval(motion: PixelMotion) -> Float[Array, ""]:
@@ -84,7 +86,7 @@ def of_camera(motion: PixelMotion, size: Size) -> Similarity:
     """The pan, zoom and roll that most of the image agrees on."""
     points: Points = CELL_CENTRES[:, *_CAMERA_CELLS].reshape(2, -1) * size[:, None]
     moves = (motion.flow[_CAMERA_CELLS] * size).reshape(-1, 2).T
-    fit, _ = _fit(points, moves, _weights(motion.mismatch[_CAMERA_CELLS].ravel()), turns=True)
+    fit, _ = _fit(points, moves, _weights(motion)[_CAMERA_CELLS].ravel(), turns=True)
     return Similarity._make(camera_trust(motion) * each for each in fit)
 
 
@@ -93,11 +95,11 @@ def of_boxes(motion: PixelMotion, size: Size, before: Float[Array, "boxes 4"]) -
     offsets = _IN_BOX * boxes.sizes(before).T[:, None]
     x, y = (boxes.centres(before).T[:, None] + offsets) / size[:, None, None]
     cells = [y * MOTION_GRID[0] - 0.5, x * MOTION_GRID[1] - 0.5]
-    dx, dy, mismatch = (
+    dx, dy, weights = (
         map_coordinates(field, cells, order=1, mode="nearest")
-        for field in (motion.flow[..., 0], motion.flow[..., 1], motion.mismatch)
+        for field in (motion.flow[..., 0], motion.flow[..., 1], _weights(motion))
     )
-    weights = _weights(mismatch) * (x >= 0) * (x <= 1) * (y >= 0) * (y <= 1)
+    weights *= (x >= 0) & (x <= 1) & (y >= 0) & (y <= 1)
     half_cell = jnp.sqrt(size.prod() / np.prod(MOTION_GRID)) / 2
     moves = jnp.stack([dx * size[0], dy * size[1]])
     fit, scatter = _fit(offsets, moves, weights, stiffness=half_cell)
@@ -117,8 +119,8 @@ def steering(change: Array, noise: Array, seconds: Array, missed_for: Array) -> 
     return jnp.where(is_usable[..., None, :], change / seconds[..., None], 0), variance
 
 
-def _weights(mismatch: Array) -> Array:
-    return jnp.maximum(1 - mismatch / _MAX_MISMATCH, 0) ** 2
+def _weights(motion: PixelMotion) -> Float[Array, "rows columns"]:
+    return motion.textured * jnp.maximum(1 - motion.mismatch / _MAX_MISMATCH, 0) ** 2
 
 
 def _fit(

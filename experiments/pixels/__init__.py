@@ -1,0 +1,1 @@
+"""Measures what the pixels add: on labelled clips, in real weather and with a camera."""
