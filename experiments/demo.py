@@ -17,6 +17,8 @@ FLAGS = (
     "--classes=person,car,bicycle",
     "--size=320",  # The clip is only 640x272.
     "--max_frames=187",  # Where the traffic ends.
+    "--offline",  # The clip is a file, so later frames can help.
+    "--noviews",  # So that the comparison has exactly what DETR gives alone.
     "--out=out/demo",
     "--overwrite",
 )

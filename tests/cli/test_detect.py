@@ -338,12 +338,12 @@ def test_a_lower_threshold_gives_ids_to_the_tracks_that_it_shows(detect):
         assert sorted(ids) == list(range(shown))
 
 
-def test_the_summary_counts_tracks_and_compares_scores(detect):
+def test_the_summary_counts_tracks_and_changes(detect):
     detect("--noexposure")
     summary = json.loads((OUT / "summary.json").read_text())
     assert summary["per_class"]["red"] == {"tracks": 1, "first_time": 0, "last_time": 1.1}
     assert summary["tracks"] == 2 and summary["per_class"]["blue"]["first_time"] >= 0.6
-    assert summary["confidence"]["detector_score"][0] == pytest.approx(250 / 256, abs=0.01)
+    assert summary["changes"]["before"]["flicker"] == 1  # The blue square comes.
 
 
 def test_a_large_vocabulary_goes_through_record_detect_resume_and_export(cli, detect, detector):

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -60,7 +61,7 @@ def test_a_comparison_has_the_detector_on_the_left(cli, detect):
     sides = np.split(images("c.mp4"), 2, axis=2)
     left, right = ([is_drawn(x[80:90, 58:64], class_colour(0)) for x in side] for side in sides)
     assert left == [frame != 6 for frame in range(12)] and all(right)
-    is_shaded = [x[90, 75].max() > 40 for x in sides[1]]
+    is_shaded = [x[90, 75].max() > 25 for x in sides[1]]
     assert is_shaded == [frame == 6 for frame in range(12)]
 
 
@@ -110,3 +111,10 @@ def test_a_run_of_the_first_release_is_drawn_but_not_compared(cli, detect, is_re
     assert "leave out --compare" in cli(*command, "--compare")[1]
     assert cli(*command)[0] == 0
     assert len(images("r.mp4")) == (12 if is_resumed else 5) and images("r.mp4")[-1].max() > 200
+
+
+def test_passes_on_other_views_are_noted_and_not_measured(detect):
+    detect()
+    notes = map(json.loads, Path("out/frames.jsonl").read_text().splitlines())
+    plain = sum(note["observed"] and "other_view" not in note for note in notes)
+    assert 6 <= json.loads(Path("out/summary.json").read_text())["changes"]["frames"] == plain < 12

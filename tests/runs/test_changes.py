@@ -10,7 +10,7 @@ from tests.runs.writing import write_run
 from trust_jax import Detections
 from trust_jax.runs import summary
 from trust_jax.runs.changes import Changes
-from trust_jax.runs.outputs import Unadapted
+from trust_jax.runs.outputs import OTHER_VIEW, PLAIN, SKIPPED, Unadapted
 from trust_jax.runs.results import BOX
 
 
@@ -81,13 +81,13 @@ def test_swapping_the_sides_swaps_the_figures(seed):
     assert all(found["before"].values())
 
 
-def test_the_summary_counts_shown_boxes_on_the_frames_that_the_detector_saw(tmp_path):
-    """It skips frames 1 and 3, and has only a weak box in frame 2."""
+def test_the_summary_counts_shown_boxes_of_the_detector_s_plain_passes(tmp_path):
+    """It skips frame 1, sees another view of frame 3, and has only a weak box in frame 2."""
     box, zero = np.float32([[0, 0, 10, 10]]), np.zeros(1, int)
     found = Detections(box, np.float32([0.9]), zero, None, zero, zero, np.array([True]))
-    steps = []
+    steps, seen = [], [PLAIN, SKIPPED, PLAIN, OTHER_VIEW, PLAIN]
     for frame, score in enumerate(np.float32([[0.9], [0], [0.4], [0], [0.9]])):
-        steps.append((frame / 2, found, Unadapted(score, box, score, zero, frame % 2 == 0)))
+        steps.append((frame / 2, found, Unadapted(score, box, score, zero, seen[frame])))
     write_run(tmp_path, steps, classes=["a"], threshold=0.5)
     changes = json.loads((tmp_path / "summary.json").read_text())["changes"]
     assert changes["over_time"] == {"time": [0, 1, 2], "added": [0, 1, 0], "removed": [0, 0, 0]}

@@ -26,8 +26,8 @@ TRAIL_SECONDS = 2.0
 _BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
 _GOLDEN_RATIO = 0.6180339887  # Steps of it keep the hues of nearby ids far apart.
 _MAX_NAME_LENGTH, _MAX_TRAIL_POINTS = 24, 256
-_SHADE_OPACITY, _MASK_OPACITY = 0.4, 0.55
-_MAX_TEXT_SHARE = 0.2  # Of an image's height, for a caption or a legend.
+_SHADE_OPACITY, _MASK_OPACITY = 0.22, 0.55
+_MAX_TEXT_SHARE = 0.25  # Of an image's height, for a caption or a legend.
 
 
 class _Area(NamedTuple):

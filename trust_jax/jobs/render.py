@@ -109,16 +109,22 @@ def _annotated(folder: Path, run: DetectManifest, images: "Images", trails: bool
 
 def _compared(folder: Path, run: DetectManifest, images: "Images", trails: bool) -> "Images":
     """Both sides are drawn alike, in class colours, so that only the boxes differ."""
-    from trust_jax.runs.changes import Changes, both_sides  # Late: SciPy is slow to import.
+    from trust_jax.runs.changes import Changes, both_sides, unshared  # Late: SciPy is slow.
 
     is_held = not all(note["observed"] for note in results.frame_notes(folder, run))
-    titles = "Detector alone" + ", held" * is_held, f"With {run.method}" + ", offline" * run.offline
+    titles = [
+        "Detector alone" + ", on varied views" * run.views + ", held" * is_held,
+        f"With {run.method}" + ", offline" * run.offline,
+    ]
     painters = [drawing.BoxPainter(run.classes, trails=trails, by_class=True) for _ in titles]
     changes, held, size = Changes(), np.empty(0, results.BOX), None
-    for (time, image), (before, after) in zip(images, both_sides(folder, run), strict=True):
-        # Between the detector's passes its last boxes stay, or they would seem to flicker.
-        alone: Any = (None, None) if before is None else changes.add(time, before, after)
-        held = held if before is None else before
+    for (time, image), frame in zip(images, both_sides(folder, run), strict=True):
+        before, after, is_measured = frame
+        alone: Any = None, None
+        if before is not None:  # Between passes its last boxes stay, or they would seem to flicker.
+            held, alone = before, unshared(before, after)
+        if is_measured:
+            changes.add(time, held, after)
         left, scale = drawing.fitted(image, size := size or drawing.panel_size(image))
         panels = left, left.copy()
         for index, (boxes, side) in enumerate([(held, changes.before), (after, changes.after)]):

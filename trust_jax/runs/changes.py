@@ -83,10 +83,8 @@ class Changes:
         self.frames = self.added = self.removed = self.relabelled = self.jitter_boxes = 0
         self._times, self._shared = (math.nan, math.nan), np.empty((2, 0), int)
 
-    def add(
-        self, time: float, before: np.ndarray, after: np.ndarray
-    ) -> list[Bool[np.ndarray, " boxes"]]:
-        """Takes the shown boxes of a frame that the detector saw. Marks those of one side only."""
+    def add(self, time: float, before: np.ndarray, after: np.ndarray) -> tuple[int, int]:
+        """Takes a frame's shown boxes. Returns how many were added, and how many removed."""
         own, adapted = _Boxes.of(before), _Boxes.of(after)
         first, middle = self._times
         share = (middle - first) / (time - first) if first < middle < time else 0.5
@@ -101,12 +99,10 @@ class Changes:
         self._times, self._shared = (middle, time), _pairs(own, adapted, SAME_FRAME_IOU)
         old, new = self._shared
         self.frames += 1
-        self.removed += len(before) - len(old)
-        self.added += len(after) - len(new)
+        added, removed = len(after) - len(new), len(before) - len(old)
+        self.added, self.removed = self.added + added, self.removed + removed
         self.relabelled += int(np.count_nonzero(own.labels[old] != adapted.labels[new]))
-        alone = [np.ones(len(before), bool), np.ones(len(after), bool)]
-        alone[0][old] = alone[1][new] = False
-        return alone
+        return added, removed
 
     def report(self) -> dict[str, Any]:
         """Returns the totals, as summary.json has them. Jitter is in percent, or None."""
@@ -123,11 +119,27 @@ class Changes:
         return {name: getattr(self, name) for name in names} | sides
 
 
+def unshared(before: np.ndarray, after: np.ndarray) -> list[Bool[np.ndarray, " boxes"]]:
+    """Marks, on each side of one frame, the boxes that the other lacks."""
+    old, new = _pairs(_Boxes.of(before), _Boxes.of(after), SAME_FRAME_IOU)
+    alone = [np.ones(len(before), bool), np.ones(len(after), bool)]
+    alone[0][old] = alone[1][new] = False
+    return alone
+
+
 class BothSides(NamedTuple):
-    """One frame's shown boxes. `before` is None unless the run stored a pass of the detector."""
+    """One frame's shown boxes.
+
+    Attributes:
+        before: The detector's; None unless the run stored a pass.
+        after: The adapted ones.
+        is_measured: Whether that pass saw the plain image. Other views make the detector err in
+            other ways on purpose, so it would seem to flicker more than it does alone.
+    """
 
     before: np.ndarray | None
     after: np.ndarray
+    is_measured: bool
 
 
 def both_sides(folder: Path, run: DetectManifest) -> Iterator[BothSides]:
@@ -141,4 +153,5 @@ def both_sides(folder: Path, run: DetectManifest) -> Iterator[BothSides]:
     )
     for note, own, adapted in frames:
         before = results.shown(own, thresholds) if note.get("observed") else None
-        yield BothSides(before, results.shown(adapted, thresholds))
+        is_measured = before is not None and not note.get("other_view")
+        yield BothSides(before, results.shown(adapted, thresholds), is_measured)

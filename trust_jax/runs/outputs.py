@@ -22,8 +22,8 @@ WEAK_BOXES_PER_CLASS = 100
 """COCO's mAP reads no more than this many boxes of a class in a frame."""
 
 
-UNKNOWN = -1
-"""`Unadapted.observed` of a frame from a release that did not store the detector's boxes."""
+UNKNOWN, SKIPPED, PLAIN, OTHER_VIEW = range(-1, 3)
+"""What the detector saw of a frame. Earlier releases did not store that, nor its boxes."""
 
 
 class Unadapted(NamedTuple):
@@ -32,7 +32,7 @@ class Unadapted(NamedTuple):
     Attributes:
         query_scores: Each query's score, as the detector gave it.
         boxes, scores, labels: Those of the method `vanilla`. A score of 0 marks no box.
-        observed: 1 if the detector saw the frame, 0 if it skipped it, or `UNKNOWN`.
+        observed: `SKIPPED`, `PLAIN`, `OTHER_VIEW` or `UNKNOWN`.
     """
 
     query_scores: Float[np.ndarray, "*frames queries"]
@@ -44,7 +44,10 @@ class Unadapted(NamedTuple):
     @classmethod
     def of(cls, outputs: Any, vanilla: Any) -> "Unadapted":
         """Takes the detector's `FrameOutputs`, and the `Detections` that `vanilla` made of them."""
-        return cls(outputs.scores, vanilla.boxes, vanilla.scores, vanilla.labels, outputs.observed)
+        seen = outputs.observed
+        if outputs.view is not None:
+            seen = np.where(seen, np.where(outputs.view, OTHER_VIEW, PLAIN), SKIPPED)
+        return cls(outputs.scores, vanilla.boxes, vanilla.scores, vanilla.labels, seen)
 
     @classmethod
     def unknown(cls, query_scores: Float[np.ndarray, " queries"]) -> "Unadapted":
@@ -63,7 +66,7 @@ class Frame(NamedTuple):
         shown: Those of them that reach their threshold.
         detector_scores: The detector's own score of each shown box; NaN for a coasting track.
         detector_boxes: Like `boxes`, from the detector alone.
-        observed: Whether the detector saw the frame, if that is known.
+        observed: As in `Unadapted`.
         image: None in a replay.
         size, file: The image's width and height, and its file's name, if they are known.
     """
@@ -74,7 +77,7 @@ class Frame(NamedTuple):
     shown: np.ndarray
     detector_scores: Float[np.ndarray, " shown"]
     detector_boxes: np.ndarray
-    observed: bool | None
+    observed: int
     image: Image | None = None
     size: tuple[int, int] | None = None
     file: str | None = None
@@ -96,7 +99,7 @@ class Frame(NamedTuple):
         queries = found.source_query[rows[is_shown]]
         scores = np.where(queries >= 0, unadapted.query_scores[queries], np.nan)
         _, own = _kept(number, unadapted, unadapted.scores > 0, thresholds)
-        observed = None if unadapted.observed == UNKNOWN else bool(unadapted.observed)
+        observed = int(unadapted.observed)
         return cls(number, round(float(time), 6), boxes, boxes[is_shown], scores, own, observed)
 
 
@@ -195,7 +198,9 @@ class FrameSources(_JsonLines):
 
     def write(self, frame: Frame) -> None:
         file = frame.file and printable(frame.file)
-        self._append({"size": frame.size, "file": file, "observed": frame.observed})
+        observed = None if frame.observed == UNKNOWN else frame.observed != SKIPPED
+        view = {"other_view": True} if frame.observed == OTHER_VIEW else {}
+        self._append({"size": frame.size, "file": file, "observed": observed, **view})
 
 
 class Records(Output):

@@ -147,11 +147,10 @@ def _changes(folder: Path, run: DetectManifest) -> dict[str, Any]:
     totals = np.zeros((4, points))
     blocks = read_blocks(folder / results.TIMELINE, results.MOMENT, run.frames)
     times = itertools.chain.from_iterable(block["time"].tolist() for block in blocks)
-    for frame, (before, after) in enumerate(both_sides(folder, run)):
+    for frame, (before, after, is_measured) in enumerate(both_sides(folder, run)):
         time = next(times)
-        if before is not None:
-            removed, added = map(np.count_nonzero, changes.add(time, before, after))
-            totals[:, frame * points // run.frames] += 1, time, added, removed
+        if is_measured and before is not None:
+            totals[:, frame * points // run.frames] += 1, time, *changes.add(time, before, after)
     frames, *sums = totals[:, totals[0] > 0]
     means = np.divide(sums, frames).round(6).tolist()
     curves = dict(zip(("time", "added", "removed"), means, strict=True))
