@@ -4,6 +4,7 @@ import supervision as sv
 
 import trust_jax
 from trust_jax import InputError, Tracker
+from trust_jax.pixels.motion import MotionMeter
 
 CLASSES = ["car", "person"]
 
@@ -23,12 +24,14 @@ def test_it_gives_what_the_adapter_does():
     tracker = Tracker(CLASSES)
     spec = trust_jax.DetectorSpec(CLASSES, 32, 0, trust_jax.SATURATING)
     adapter = trust_jax.make_adapter(max_tracks=32, max_candidates=32)
-    state, image, coasted = adapter.init(spec), np.zeros((300, 800, 3), np.uint8), 0
+    state, meter, coasted = adapter.init(spec), MotionMeter(), 0
+    texture = np.kron(rng.integers(0, 256, (30, 80)), np.ones((10, 10))).astype(np.uint8)
     for t in range(20):
         given = scene(t, 6, confidence=np.r_[0.99, rng.uniform(0.6, 1, 5)])
         given = given[np.r_[True, rng.random(5) < 0.8]]
         frame = trust_jax.from_supervision(given, spec, image_size=(800, 300), time=t / 25)
-        state, found = adapter.step(state, frame)
+        image = np.roll(texture, 4 * t, axis=1)
+        state, found = adapter.step(state, frame._replace(motion=meter(np.dstack([image] * 3))))
         expected, ours = trust_jax.to_supervision(found, spec), tracker.update(given, image, t / 25)
         assert ours["source_query"][: len(given)].tolist() == list(range(len(given)))
         ours = ours[ours.tracker_id >= 0]
@@ -127,7 +130,7 @@ def test_bare_boxes_and_empty_frames():
     assert tracker.update(scene(50, 1), frame=None, timestamp=3).tracker_id.tolist() == [0]
 
 
-@pytest.mark.parametrize("speed", [6])
+@pytest.mark.parametrize("speed", [6, -6])
 def test_without_an_image_no_box_is_clipped_or_hidden(speed):
     tracker = Tracker(CLASSES)
     for t in range(28):
@@ -152,8 +155,8 @@ def test_a_saved_state_carries_on(tmp_path):
         (["boxes"], "takes supervision.Detections"),
         ([scene(0, class_id=np.array([0, 2, 1]))], r"class id 2.*classes=\{0"),
         ([scene(0, score=90)], "from 0 to 1"),
-        ([scene(0), np.zeros((3, 40, 50))], "image must have the shape"),
-        ([scene(0), 0.5], "image must have the shape"),
+        ([scene(0), np.zeros((3, 40, 50), np.uint8)], "height, width, 3"),
+        ([scene(0), 0.5], "height, width, 3"),
         ([scene(0), None, "noon"], "time must be"),
     ],
 )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from trust_jax.data.images import check_image
 from trust_jax.data.score_scale import SCALES
 from trust_jax.detection.chain import settings_class
 from trust_jax.detection.frames import UNKNOWN_SIDE
@@ -20,7 +21,16 @@ from trust_jax.detection.replies import Answer, Replies
 from trust_jax.detection.score_scale import with_stream_scale
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.filters.assignment import UNMATCHED
-from trust_jax.types import MODERATE, Adapter, DetectorSpec, FrameOutputs, Image, ScoreScale
+from trust_jax.pixels.motion import MotionMeter
+from trust_jax.types import (
+    MODERATE,
+    Adapter,
+    DetectorSpec,
+    FrameOutputs,
+    Image,
+    PixelMotion,
+    ScoreScale,
+)
 
 if TYPE_CHECKING:
     import supervision
@@ -82,6 +92,7 @@ class Tracker:
         self._time, self._size = 0.0, (UNKNOWN_SIDE, UNKNOWN_SIDE)
         self._rows, self._live, self._confident = 0, 0, self._spec.score_scale.confident
         self._replies = Replies(self._table)
+        self._meter: MotionMeter | None = None
         self.state = self._start(self._settings.get("max_tracks", _CAPACITIES[0]))
 
     @property
@@ -108,7 +119,8 @@ class Tracker:
 
         Args:
             detections: The detector's, weak ones included.
-            image: The frame, in RGB or BGR. Without it, nothing is assumed of its size.
+            image: The frame, in RGB, BGR or grey, so that tracks follow its pixels. Without it,
+                nothing is assumed of its size.
             time: Seconds. By default, one frame after the last.
             frame, timestamp: The names that the `trackers` package has for `image` and `time`.
 
@@ -122,18 +134,20 @@ class Tracker:
                 f"update takes supervision.Detections, not {type(detections).__name__}."
             )
         given = read_boxes(detections, self._table, needs_classes=False)
-        self._note(frame if image is None else image, timestamp if time is None else time)
+        time = next(each for each in (time, timestamp, self._time) if each is not None)
+        if not _is_finite(time):
+            raise InputError(f"time must be a number of seconds, not {time!r}.")
+        motion = self._look_at(frame if image is None else image)
         count, scores = len(given.scores), given.scores * (given.labels != OTHER)
         self._make_room(scores)
 
         self._rows = max(self._rows, rows_for(max(count, self._capacity)))
         inputs = np.zeros((self._rows + 1, 6), np.float32)
         inputs[:count, :4], inputs[:count, 4], inputs[:count, 5] = given.boxes, scores, given.labels
-        inputs[-1, :3] = *self._size, self._threshold
-        inputs[-1, 3] = self._time
-        inputs[-1, 4] = self._time - float(inputs[-1, 3])
-        self._packed, outputs = self._step(self._packed, inputs)
-        self._time += 1 / self._fps
+        inputs[-1, :4] = *self._size, self._threshold, time
+        inputs[-1, 4] = float(time) - float(inputs[-1, 3])
+        self._packed, outputs = self._step(self._packed, inputs, motion)
+        self._time = float(time) + 1 / self._fps
 
         whole = np.asarray(outputs)
         real = whole.view(np.float32)
@@ -143,15 +157,22 @@ class Tracker:
         answer = Answer(real[rows, :4], real[rows, 4], *whole[rows, 5:].T)
         return self._replies.to(detections, given, answer)
 
-    def _note(self, image: Any, time: Any) -> None:
-        if image is not None:
-            shape = getattr(image, "shape", None) or np.shape(image)
-            if len(shape) not in (2, 3) or 0 in shape or shape[2:] > (4,):
-                raise InputError(f"image must have the shape [height, width, 3], not {shape}.")
-        if not (time is None or _is_finite(time)):
-            raise InputError(f"time must be a number of seconds, not {time!r}.")
-        self._size = self._size if image is None else (shape[1], shape[0])
-        self._time = self._time if time is None else float(time)
+    def _look_at(self, image: Any) -> PixelMotion | None:
+        """Notes the image's size, and measures its motion since the frame before."""
+        if image is None:
+            if self._meter is None:
+                return None
+            self._meter = MotionMeter()  # Or the next image would show two frames' motion.
+            return PixelMotion.unknown()  # Unlike None, it takes the step that is compiled.
+        image = np.asarray(image)
+        if image.ndim == 2 or image.shape[2:] in ((1,), (4,)):  # Grey, or with an alpha channel.
+            image = np.atleast_3d(image)[..., [0, 1, 2] if image.shape[2:] == (4,) else [0, 0, 0]]
+        check_image(image)
+        self._size = image.shape[1], image.shape[0]
+        if not METHODS[self._method].follows_pixels:
+            return None
+        self._meter = self._meter or MotionMeter()
+        return self._meter(image)
 
     def _start(self, capacity: int) -> Any:
         sizes = {"max_tracks": capacity, "max_candidates": capacity}
@@ -220,7 +241,7 @@ def _packed_step(own_step: Callable[..., Any], layout: _Layout, classes: int) ->
 
     @jax.jit
     def step(
-        packed: dict[str, Array], inputs: Float[Array, "queries+1 6"]
+        packed: dict[str, Array], inputs: Float[Array, "queries+1 6"], motion: PixelMotion | None
     ) -> tuple[dict[str, Array], Int[Array, "rows+1 8"]]:
         given, (width, height, threshold, time, remainder, _) = inputs[:-1], inputs[-1]
         frame = FrameOutputs(
@@ -233,6 +254,7 @@ def _packed_step(own_step: Callable[..., Any], layout: _Layout, classes: int) ->
             time=time,
             observed=jnp.array(True),
             time_remainder=remainder,
+            motion=motion,
         )
         state, found = own_step(layout.unpack(packed), frame)
 
