@@ -13,16 +13,16 @@ from trust_jax.data.class_names import spelled_as
 from trust_jax.data.images import list_files
 from trust_jax.data.inputs import Fingerprint, files_among, name_inputs
 from trust_jax.data.recording.read import is_recording
-from trust_jax.data.score_scale import SCALES
 from trust_jax.data.settings_file import check_score_scale
 from trust_jax.data.storage import printable
 from trust_jax.data.video.streams import VIDEO_SUFFIXES, Input, Stream, parse_inputs
 from trust_jax.detection.methods import METHODS, make_adapter
-from trust_jax.detection.score_scale import ScaledState, with_stream_scale
-from trust_jax.detection.settings import settings_of, with_settings
+from trust_jax.detection.score_scale import ScaledState
+from trust_jax.detection.settings import settings_of
 from trust_jax.errors import CutShort, InputError
 from trust_jax.iterators import progress
 from trust_jax.jobs import sources, writing
+from trust_jax.jobs.adapters import start_adapter
 from trust_jax.jobs.detectors import load_detector
 from trust_jax.jobs.signals import interruptible
 from trust_jax.options import DetectOptions
@@ -31,8 +31,7 @@ from trust_jax.runs.checkpoint import Checkpoint
 from trust_jax.runs.folder import RunFolder, own_files, remove_metrics
 from trust_jax.runs.manifest import DetectManifest
 from trust_jax.runs.outputs import OUTPUTS, Output
-from trust_jax.settings import upgraded_settings
-from trust_jax.types import Adapter, DetectorSpec, Image, Location, ScoreScale
+from trust_jax.types import Adapter, Image, Location
 
 if TYPE_CHECKING:
     from trust_jax.models.detector import Detector
@@ -92,13 +91,11 @@ def detect(
         source, earlier = source_of(one), folder.resumed()
         if earlier:
             source.continue_from(earlier)
-        is_footage = isinstance(source, sources.Footage)
-        if is_footage and not (options.score_scale or getattr(detector(), "has_score_scale", True)):
-            adapter, state = _following_scores(options, source.spec, folder)
-        else:
+        is_open = isinstance(source, sources.Footage) and not options.score_scale
+        follows_scores = is_open and not getattr(detector(), "has_score_scale", True)
+        if not follows_scores:
             check_score_scale(options.settings, source.spec.score_scale, one)
-            adapter = _adapter(options, source.spec, earlier)
-            state = adapter.init(source.spec)
+        adapter, state = start_adapter(options, source.spec, folder, follows_scores)
         manifest_of = functools.partial(_describe, one, source, options)
         folder.check(run := manifest_of(state))
         if not folder.is_finished(run):
@@ -140,35 +137,6 @@ def _check_options(options: DetectOptions, inputs: Sequence[Input]) -> None:
 
 def _outputs_of(source: sources.Source) -> list[type[Output]]:
     return [output for output in OUTPUTS if source.has_images or not output.needs_images]
-
-
-def _adapter(options: DetectOptions, spec: DetectorSpec, earlier: DetectManifest | None) -> Adapter:
-    if not isinstance(options.method, str):
-        return with_settings(options.method, **options.settings)
-    known = settings_of(make_adapter(options.method, **options.settings).init(spec))
-    defaults = {}
-    if "id_score" in known and (options.threshold is not None or options.class_thresholds):
-        # Every track that is shown gets an id, and no other.
-        threshold = known["confident_score"] if options.threshold is None else options.threshold
-        defaults["id_score"] = max(min([threshold, *options.class_thresholds.values()]), 1e-6)
-    if earlier and earlier.method == options.method:
-        taken = {k: v for k, v in earlier.settings.items() if k not in earlier.given_settings}
-        defaults |= {k: v for k, v in upgraded_settings(taken, known).items() if k in known}
-    return make_adapter(options.method, **defaults | options.settings)
-
-
-def _following_scores(
-    options: DetectOptions, spec: DetectorSpec, folder: RunFolder
-) -> tuple[Adapter, ScaledState]:
-    """Returns the method and its first state, for a detector whose score scale nobody gave."""
-    # A checkpoint holds the settings for every scale, so the state need only match run.json.
-    earlier = folder.resumed() if folder.last_checkpoint() else None
-    noted = getattr(folder.resumed(), "score_scale", None)
-    if noted and ScoreScale(*noted) in SCALES.values():
-        spec = dataclasses.replace(spec, score_scale=ScoreScale(*noted))
-    step = _adapter(options, spec, earlier).step
-    adapter = with_stream_scale(Adapter(lambda x: _adapter(options, x, earlier).init(x), step))
-    return adapter, adapter.init(spec)
 
 
 def _describe(
