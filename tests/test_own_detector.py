@@ -40,7 +40,8 @@ def crowded(image):
 
 
 def test_the_threshold_follows_the_scores(video, tmp_path):
-    assert trust_jax.detect(video, rising, tmp_path, classes=CLASSES) == {tmp_path: FRAMES}
+    counts = trust_jax.detect(video, rising, tmp_path, classes=CLASSES, views=False)
+    assert counts == {tmp_path: FRAMES}
     shown = [[box["label"] for box in line["detections"]] for line in read_lines(tmp_path)]
     assert shown == [CLASSES] * 2 + [["car"]] * (FRAMES - 2)
     run = json.loads((tmp_path / "run.json").read_text())
@@ -50,7 +51,7 @@ def test_the_threshold_follows_the_scores(video, tmp_path):
 
 
 def test_a_given_scale_stays(video, tmp_path):
-    trust_jax.detect(video, rising, tmp_path, classes=CLASSES, score_scale="moderate")
+    trust_jax.detect(video, rising, tmp_path, classes=CLASSES, score_scale="moderate", views=False)
     assert all(len(line["detections"]) == 2 for line in read_lines(tmp_path))
 
 
