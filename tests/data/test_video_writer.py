@@ -73,6 +73,11 @@ def test_long_names_and_captions_fit_any_image(size):
     drawing.draw_legend(image, ["x" * 99] * 255, np.zeros(size, np.uint8))
 
 
+def test_tags_do_not_bury_a_tiny_image():
+    boxes = records(*[(x, y, x, y) for x in range(0, 96, 8) for y in range(0, 64, 8)])
+    assert 0.1 < drawn(boxes, size=(64, 96)).any(axis=-1).mean() < 0.5
+
+
 def test_class_colours_are_far_apart():
     colours = drawing.palette().astype(float)
     distances = np.linalg.norm(colours[:, None] - colours, axis=-1) + 999 * np.eye(256)

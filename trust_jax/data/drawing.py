@@ -27,7 +27,7 @@ _BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
 _GOLDEN_RATIO = 0.6180339887  # Steps of it keep the hues of nearby ids far apart.
 _MAX_NAME_LENGTH, _MAX_TRAIL_POINTS = 24, 256
 _SHADE_OPACITY, _MASK_OPACITY = 0.22, 0.55
-_MAX_TEXT_SHARE = 0.25  # Of an image's height, for a caption or a legend.
+_MAX_TEXT_SHARE = 0.25  # Of an image, for each of its caption, its legend and its class names.
 
 
 class _Area(NamedTuple):
@@ -41,7 +41,8 @@ class _Area(NamedTuple):
         return slice(self.top, self.bottom), slice(self.left, self.right)
 
     def overlaps(self, others: Int[np.ndarray, "areas 4"]) -> Bool[np.ndarray, " areas"]:
-        return ((others[:, :2] < self[2:]) & (others[:, 2:] > self[:2])).all(axis=1)
+        left, top, right, bottom = others.T
+        return (left < self.right) & (right > self.left) & (top < self.bottom) & (bottom > self.top)
 
 
 class BoxPainter:
@@ -77,7 +78,7 @@ class BoxPainter:
         areas = list(map(_Area._make, corners.reshape(-1, 4).tolist()))
         tracks, labels = boxes["track_id"].tolist(), boxes["label"].tolist()
         colours = list(map(self._colour, tracks, labels))
-        for index in () if shaded is None else np.flatnonzero(shaded):
+        for index in () if shaded is None else np.flatnonzero(shaded).tolist():
             _shade(canvas[areas[index].pixels], colours[index])
         if self._has_trails:
             self._draw_trails(canvas, time, tracks, areas, colours, width)
@@ -114,9 +115,13 @@ class BoxPainter:
         Older tracks choose first, and each tries its last side first, so tags do not jump about.
         """
         height, width = is_taken.shape
-        line, placed, sides = _lettering("", size).shape[0], {}, {}
+        line, sides = _lettering("", size).shape[0], {}
+        placed: dict[int, _Area] = {}
+        room = _MAX_TEXT_SHARE * height * width
         for index in sorted(range(len(areas)), key=lambda i: (tracks[i] < 0, tracks[i])):
             box, length = areas[index], _length(words[index][:1], size)
+            if (room := room - length * line) < 0 and placed:
+                break
             left = max(min(box.left, width - length), 0)
             tops = [box.top - line, box.top, box.bottom, box.bottom - line]
             if box.bottom - box.top < 3 * line:  # Inside, the tag would hide the object.
@@ -331,7 +336,7 @@ def _write(
     canvas: "Image", left: int, top: int, words: Sequence[str], size: int, colour: Colour
 ) -> int:
     """Writes on a ground of `colour`, as far as the canvas reaches. Returns where it ends."""
-    mask = cv2.hconcat([_lettering(word, size) for word in words])
+    mask = np.concatenate([_lettering(word, size) for word in words], axis=1)
     place = canvas[top : top + mask.shape[0], left : left + mask.shape[1]]
     _inks(colour).take(mask[: place.shape[0], : place.shape[1]], axis=0, out=place, mode="clip")
     return left + mask.shape[1]

@@ -70,7 +70,7 @@ class _Progress:
             if tally and labels is not None:
                 tally.add(prediction.mask, prediction.confidence, labels)
         if self.source:
-            self.changed += np.not_equal(*(prediction.mask for prediction in predictions)).mean()
+            self.changed += np.not_equal(predictions[0].mask, predictions[1].mask).mean()
         self.state, self.frames = state, self.frames + 1
         self.skipped += int(np.isnan(predictions[0].loss))
 

@@ -59,7 +59,7 @@ class VideoWriter:
         width, height = self._size
         if width % 2 or height % 2:
             image = cv2.copyMakeBorder(image, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
-        planes = cv2.cvtColor(image, cv2.COLOR_RGB2YUV_I420)
+        planes: np.ndarray = cv2.cvtColor(image, cv2.COLOR_RGB2YUV_I420)
         frame = av.VideoFrame.from_numpy_buffer(planes, "yuv420p")
         self._pts = max(round(time / _TIME_BASE), self._pts + 1)
         frame.pts, frame.time_base = self._pts, _TIME_BASE
