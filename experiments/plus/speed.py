@@ -57,21 +57,24 @@ def _milliseconds(count: int, capacity: int) -> list[float]:
             state, found = adapter.step(state, frame)
             jax.block_until_ready(found.scores)
 
-    def updated(tracker: Any) -> Callable[[], object]:
-        def work() -> object:
-            tracker.reset()
-            return list(map(tracker.update, theirs))
-
-        return work
-
     def seconds(work: Callable[[], object]) -> float:
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
 
-    # They take turns, so that a busy spell slows both. The median leaves out compilation.
-    contenders = scanned, called, updated(Tracker(["person"])), updated(trackers.ByteTrackTracker())
-    rounds = [list(map(seconds, contenders)) for _ in range(_ROUNDS)]
+    def updating(tracker: Any) -> float:
+        return seconds(lambda: list(map(tracker.update, theirs)))
+
+    # They take turns, so that a busy spell slows all. The median leaves out compilation.
+    rounds = [
+        [
+            seconds(scanned),
+            seconds(called),
+            updating(Tracker(["person"])),
+            updating(trackers.ByteTrackTracker()),
+        ]
+        for _ in range(_ROUNDS)
+    ]
     return (1000 * np.median(rounds, axis=0) / _FRAMES).tolist()
 
 
