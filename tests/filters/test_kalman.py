@@ -60,3 +60,12 @@ def test_covariance_stays_positive_through_any_gaps():
     assert np.isfinite(path).all()
     assert (path.position_variance > 0).all() and (path.velocity_variance > 0).all()
     assert (path.covariance**2 <= 1.001 * path.position_variance * path.velocity_variance).all()
+
+
+def test_a_measured_velocity_conditions_the_dense_filter():
+    motion = kalman.Motion(*np.float32([[3], [2], [1], [0.5], [4]]))
+    mean, covariance = dense(motion)
+    gain = covariance[:, 1] / (covariance[1, 1] + 0.7)
+    found = dense(kalman.update_velocity(motion, np.float32([5]), 0.7))
+    np.testing.assert_allclose(found[0], mean + gain * (5 - mean[1]), rtol=1e-6)
+    np.testing.assert_allclose(found[1], covariance - np.outer(gain, covariance[1]), rtol=1e-6)

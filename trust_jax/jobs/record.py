@@ -224,7 +224,7 @@ def _record(
     """Records one video. Setting `stop` from another thread interrupts the work."""
     video, origin, start = _edited(job, options), _origin(detector, options), len(job.earlier or ())
     ahead = 0 if isinstance(job.source, Stream) else 2  # A live frame grows old while it waits.
-    motion = "flow" in job.earlier.rows if job.earlier else options.motion is not False
+    motion = job.earlier.has_motion if job.earlier else options.motion is not False
     planner = Planner(options.detect_every, origin.views)
     if job.earlier:
         planner.catch_up(zip(job.earlier.times.tolist(), job.earlier, strict=True))

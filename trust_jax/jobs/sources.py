@@ -166,7 +166,7 @@ class Replay:
         if options.video:
             self._footage()
             self.video_fingerprint = Fingerprint.of(options.video).up_to(len(recording))
-        self.motion = _wants_motion(options) and (self.has_images or "flow" in recording.rows)
+        self.motion = _wants_motion(options) and (self.has_images or recording.has_motion)
         if not self.motion and (options.motion or options.detect_every == "auto"):
             flag = "--motion" if options.motion else "--detect_every=auto"
             raise InputError(f"{flag} needs pixels, and {path} has none. Give them with --video.")
@@ -202,7 +202,7 @@ class Replay:
         recording, planner = self._recording, _planner(self._options, start)
         if not self.motion:
             recording = recording.without_motion()
-        if planner.every == "auto" or (self.motion and "flow" not in recording.rows):
+        if planner.every == "auto" or (self.motion and not recording.has_motion):
             found = self._planned(recording, start.seen, planner)
             return _on_host(_adapted(adapter, start.state, found), self.spec, start.state, planner)
         return self._scanned(adapter, recording.detect_every(planner.every), start)
@@ -212,7 +212,7 @@ class Replay:
         measured: Iterable[Any] = (
             Shot(number, recording.times[number]) for number in range(start, len(recording))
         )
-        if "flow" not in recording.rows:
+        if not recording.has_motion:
             measured = prefetch(shots(self.images_again(), start=start, motion=True))
         for shot, outputs in zip(measured, recording[start:], strict=True):
             outputs = outputs._replace(motion=shot.motion or outputs.motion)

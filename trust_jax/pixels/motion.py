@@ -12,7 +12,7 @@ from trust_jax.types import MOTION_GRID, Image, PixelMotion
 _WORKING_PIXELS = 50_000  # Flow at a finer scale costs more, and carries boxes no better.
 _MIN_SIDE = 32  # DIS needs room for a pyramid of patches.
 _NOISE = 8.0  # In squared grey levels. Fainter detail than this says nothing.
-_CUT_MISMATCH, _CUT_LAYOUT_MISMATCH = 0.7, 0.3
+_CUT_MISMATCH, _CUT_LAYOUT_MISMATCH = 0.8, 0.65  # Heavy noise reaches one of these, not both.
 
 Grey = UInt8[np.ndarray, "height width"]
 
@@ -45,13 +45,14 @@ class MotionMeter:
         # Detail is compared, not brightness, so that a change of light is no mismatch.
         a, b = (grey - cv2.boxFilter(grey, cv2.CV_32F, (9, 9)) for grey in (before, warped))
         error, energy_a, energy_b = map(_per_cell, ((a - b) ** 2, a**2, b**2))
-        mismatch = np.minimum(error / (energy_a + energy_b + _NOISE), 1)
+        energy = energy_a + energy_b
+        mismatch = np.minimum(error / (energy + _NOISE), 1)
         # Flow spreads from edges into the plain areas between them.
         textured = cv2.dilate(np.minimum(energy_a, energy_b), np.ones((7, 7))) > _NOISE / 8
         # Noise and rain spoil the detail but keep the layout. A blackout hides the shot, no more.
         cut = (
             min(energy_a.mean(), energy_b.mean()) > _NOISE / 4
-            and error.mean() > _CUT_MISMATCH * (energy_a + energy_b).mean()
+            and _unexplained(error, energy) > _CUT_MISMATCH
             and _layout_mismatch(before, warped) > _CUT_LAYOUT_MISMATCH
         )
         # float16 is what a recording stores, so that a replay sees the same.
@@ -73,10 +74,14 @@ def _per_cell(values: np.ndarray) -> Float[np.ndarray, "rows columns ..."]:
 
 
 def _layout_mismatch(a: Grey, b: Grey) -> float:
-    """One minus the correlation of two thumbnails' edges, or 0 if they have none."""
+    """The same measure on the edges of two thumbnails."""
     edges_a, edges_b = (
         cv2.Laplacian(cv2.resize(grey.astype("f4"), (16, 12), interpolation=cv2.INTER_AREA), -1)
         for grey in (a, b)
     )
-    energy = np.mean(edges_a**2 + edges_b**2) + 40 * _NOISE
-    return float(np.mean((edges_a - edges_b) ** 2) / energy)
+    return _unexplained((edges_a - edges_b) ** 2, edges_a**2 + edges_b**2)
+
+
+def _unexplained(error: np.ndarray, energy: np.ndarray) -> float:
+    """About 1 for unrelated images. Cells count alike, so a logo or a caption cannot hide a cut."""
+    return float(np.sum(error / (energy + _NOISE)) / (np.sum(energy / (energy + _NOISE)) + 1))

@@ -19,8 +19,7 @@ from trust_jax.types import FrameOutputs, Image, PixelMotion, View
 
 _BOXES = 32
 
-_DRIFT_NEED, _NEW_CONTENT_NEED = 1.0, 1.0
-_NEW_MISMATCH = 0.3
+_NEW_MISMATCH, _NEW_CONTENT_NEED = 0.3, 0.25
 _MAX_WAIT_SECONDS, _MAX_WAIT_FRAMES = 1.0, 24  # Within the reach of offline smoothing.
 
 # The share of the detector's evidence that each trait may lose. Contrast has to add some.
@@ -145,10 +144,10 @@ def _carry(
 
     # A carried box strays in proportion to its travel, and more where its pixels are unexplained.
     travel = jnp.hypot(*(own.change[:2] / (boxes.sizes(before).T + 1))) + jnp.abs(own.change[2])
-    drift = weights @ (jnp.minimum(travel, 1) * (1 - own.quality)) / (weights.sum() + TINY)
+    drift = weights @ (jnp.minimum(travel, 1) * (1.5 - own.quality / 2)) / (weights.sum() + TINY)
     x, y = (flow.CELL_CENTRES * size[:, None, None])[..., None]
     x0, y0, x1, y1 = before.T
     is_known = (x > x0) & (x < x1) & (y > y0) & (y < y1) & (weights > weights.max() / 4)
     new_content = jnp.mean((motion.mismatch > _NEW_MISMATCH) & ~is_known.any(axis=-1))
-    need = _DRIFT_NEED * drift + _NEW_CONTENT_NEED * new_content + motion.cut
+    need = drift + _NEW_CONTENT_NEED * new_content + motion.cut
     return after, motion.mismatch.mean() < _LINKED_MISMATCH, need

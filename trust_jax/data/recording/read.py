@@ -34,7 +34,7 @@ from trust_jax.types import (
 
 ROW_FIELDS = ("boxes", "scores", "class_probs", "features")
 """The fields of `FrameOutputs` that have a row per query."""
-PIXEL_FIELDS = (*PixelMotion._fields, "view")
+PIXEL_FIELDS = (*schema.MOTION, schema.VIEW)
 """Those that only a recording made from images has."""
 
 _IN_MEMORY_BYTES = 2**25  # Smaller recordings are decompressed once, not at every replay.
@@ -138,14 +138,18 @@ class Recording:
                 features = features.astype(np.float32, copy=False)
             embeddings = np.repeat(self.class_embeddings[None], len(boxes), axis=0)
             time, remainder = split_time(self.times[own] - self.epoch)
-            motion = PixelMotion._make(map(rows.get, PixelMotion._fields))
+            motion = PixelMotion._make(map(rows.get, schema.MOTION))
             fields: list[Any] = [boxes, scores, probs, features, embeddings, self.image_sizes[own]]
-            fields += [time, self.observed[own], remainder, motion if "flow" in rows else None]
-            yield FrameOutputs._make([*fields, rows.get("view")])
+            fields += [time, self.observed[own], remainder, motion if self.has_motion else None]
+            yield FrameOutputs._make([*fields, rows.get(schema.VIEW)])
+
+    @property
+    def has_motion(self) -> bool:
+        return schema.MOTION[0] in self.rows
 
     def without_motion(self) -> "Recording":
         """Returns the recording as if its pixels had not been measured."""
-        rows = {name: array for name, array in self.rows.items() if name not in PixelMotion._fields}
+        rows = {name: array for name, array in self.rows.items() if name not in schema.MOTION}
         return dataclasses.replace(self, rows=rows)
 
     def detect_every(self, stride: int) -> "Recording":

@@ -11,7 +11,7 @@ from trust_jax.data.class_names import MAX_CLASSES, MAX_NAME_LENGTH
 from trust_jax.data.growing_array import open_records, read_blocks
 from trust_jax.data.npz import AnyArray
 from trust_jax.errors import InputError
-from trust_jax.types import MOTION_GRID, DetectorSpec, FrameOutputs, PixelMotion
+from trust_jax.types import DetectorSpec, FrameOutputs, PixelMotion
 
 VERSION = 1
 
@@ -22,6 +22,11 @@ MAX_FRAME_VALUES = 2**26
 SPOOL_HEADER, SPOOL_FRAMES = "header.npz", "frames.npy"
 """The files of an unfinished recording's spool: what is fixed, and a record for each frame."""
 
+MOTION = tuple(f"motion_{name}" for name in PixelMotion._fields)
+VIEW = "detector_view"
+"""The arrays of `FrameOutputs.motion` and `view`, which only a recording made from images has."""
+
+_UNKNOWN_MOTION = dict(zip(MOTION, PixelMotion.unknown(), strict=True))
 _ONE_FRAME_FPS = 25.0
 _REQUIRED = ("boxes", "scores", "class_probs", "class_names", "image_size", "fps")
 _TEXT_NOTES = ("detector", "dtype", "edits", "revision", "source", "source_fingerprint")
@@ -39,11 +44,8 @@ _SHAPES: dict[str, list[tuple[str | int, ...]]] = {
     "time": [("frames",)],
     "file_name": [("frames",)],
     "observed": [("frames",)],
-    "flow": [("frames", *MOTION_GRID, 2)],
-    "mismatch": [("frames", *MOTION_GRID)],
-    "textured": [("frames", *MOTION_GRID)],
-    "cut": [("frames",)],
-    "view": [("frames",)],
+    **{name: [("frames", *field.shape)] for name, field in _UNKNOWN_MOTION.items()},
+    VIEW: [("frames",)],
     "score_scale": [(4,)],
     **{name: [(), (1,)] for name in _SINGLE},
 }
@@ -61,8 +63,7 @@ def spool_of(path: Path) -> Path:
 
 def frame_dtype(spec: DetectorSpec, like: FrameOutputs) -> np.dtype:
     """Returns the record that a spool has for each frame, with the optional fields of `like`."""
-    motion = [("flow", "<f2", (*MOTION_GRID, 2)), ("mismatch", "<f2", MOTION_GRID)]
-    motion += [("textured", "?", MOTION_GRID), ("cut", "?", ())]
+    motion = [(name, field.dtype, field.shape) for name, field in _UNKNOWN_MOTION.items()]
     return np.dtype(
         [
             ("time", "<f8"),
@@ -73,7 +74,7 @@ def frame_dtype(spec: DetectorSpec, like: FrameOutputs) -> np.dtype:
             ("class_probs", "<f4", (spec.num_queries, spec.num_classes)),
             ("features", "<f2", (spec.num_queries, spec.feature_dim)),
             *(motion if like.motion else []),
-            *([] if like.view is None else [("view", "i1")]),
+            *([] if like.view is None else [(VIEW, "i1")]),
         ]
     )
 
@@ -103,8 +104,8 @@ def read_spool(spool: Path) -> dict[str, np.ndarray]:
 
 def check_layout(arrays: Mapping[str, AnyArray], source: str) -> None:
     """Checks names, types, shapes and limits from the headers alone, before any data is read."""
-    has_motion = any(name in arrays for name in PixelMotion._fields)
-    if missing := [x for x in _REQUIRED + PixelMotion._fields * has_motion if x not in arrays]:
+    has_motion = any(name in arrays for name in MOTION)
+    if missing := [x for x in _REQUIRED + MOTION * has_motion if x not in arrays]:
         raise InputError(f"{source} is not a recording: it lacks {', '.join(missing)}.")
     sizes = {} if arrays["class_names"].shape else {"classes": 1}
     for name, shapes in _SHAPES.items():

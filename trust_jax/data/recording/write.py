@@ -105,8 +105,8 @@ def write_recording(
 
 
 def _record(time: float, outputs: FrameOutputs, dtype: np.dtype) -> np.ndarray:
-    values = outputs._asdict() | (outputs.motion._asdict() if outputs.motion else {})
-    values["time"] = time
+    values = outputs._asdict() | {"time": time, schema.VIEW: outputs.view}
+    values |= zip(schema.MOTION, outputs.motion or (), strict=False)
     return np.array([tuple(values[name] for name in dtype.names or ())], dtype)
 
 

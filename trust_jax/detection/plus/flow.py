@@ -25,7 +25,7 @@ _IN_BOX = np.mgrid[-0.25:0.25:5j, -0.25:0.25:5j].astype(np.float32).reshape(2, -
 _CAMERA_CELLS = np.s_[1::3, 1::3]
 _MAX_MISMATCH = 0.6  # Flow that explains the pixels no better than this is ignored.
 _ROUNDS, _PIXEL_NOISE = 3, 0.1
-_SCATTER_NOISE, _MAX_VARIANCE = 1e4, 1e12
+_LEAST_NOISE, _SCATTER_NOISE, _MAX_VARIANCE = 0.002, 5e4, 1e12
 
 
 class Similarity(NamedTuple):
@@ -86,7 +86,7 @@ def of_camera(motion: PixelMotion, size: Size) -> Similarity:
     """The pan, zoom and roll that most of the image agrees on."""
     points: Points = CELL_CENTRES[:, *_CAMERA_CELLS].reshape(2, -1) * size[:, None]
     moves = (motion.flow[_CAMERA_CELLS] * size).reshape(-1, 2).T
-    fit, _ = _fit(points, moves, _weights(motion)[_CAMERA_CELLS].ravel(), turns=True)
+    fit, *_ = _fit(points, moves, _weights(motion)[_CAMERA_CELLS].ravel(), turns=True)
     return Similarity._make(camera_trust(motion) * each for each in fit)
 
 
@@ -102,11 +102,14 @@ def of_boxes(motion: PixelMotion, size: Size, before: Float[Array, "boxes 4"]) -
     weights *= (x >= 0) & (x <= 1) & (y >= 0) & (y <= 1)
     half_cell = jnp.sqrt(size.prod() / np.prod(MOTION_GRID)) / 2
     moves = jnp.stack([dx * size[0], dy * size[1]])
-    fit, scatter = _fit(offsets, moves, weights, stiffness=half_cell)
-    growth, quality = jnp.log1p(jnp.clip(fit.growth, -0.5, 0.5)), weights.mean(axis=0)
+    fit, scatter, inliers = _fit(offsets, moves, weights, stiffness=half_cell)
+    # What is left over stretches each axis apart, as when a car shows more of its side.
+    stretch = jnp.sum(inliers * offsets * (moves - fit.at(offsets)), axis=1)
+    stretch /= jnp.sum(inliers * offsets**2, axis=1) + half_cell**2
+    growth, quality = jnp.log1p(jnp.clip(fit.growth + stretch, -0.5, 0.5)), weights.mean(axis=0)
     # Points that disagree are on two objects, as where one person passes another.
-    noise = 1 + _SCATTER_NOISE * scatter / (boxes.area(before) + 1)
-    return BoxMotion(jnp.vstack([fit.shift, growth, growth]), noise / (quality**2 + 1e-9), quality)
+    noise = _LEAST_NOISE + _SCATTER_NOISE * scatter / (boxes.area(before) + 1)
+    return BoxMotion(jnp.vstack([fit.shift, growth]), noise / (quality**2 + 1e-9), quality)
 
 
 def steering(change: Array, noise: Array, seconds: Array, missed_for: Array) -> Steering:
@@ -125,8 +128,8 @@ def _weights(motion: PixelMotion) -> Float[Array, "rows columns"]:
 
 def _fit(
     points: Points, moves: Points, given: Array, stiffness: ArrayLike = 0, turns: bool = False
-) -> tuple[Similarity, Float[Array, " *fits"]]:
-    """Iteratively reweighted least squares. Returns the fit and its mean squared error.
+) -> tuple[Similarity, Float[Array, " *fits"], Float[Array, "points ..."]]:
+    """Iteratively reweighted least squares. Returns the fit, its mean square error and the weights.
 
     Points that spread less than `stiffness` cannot show a growth, so it is shrunk towards 0.
     """
@@ -142,4 +145,4 @@ def _fit(
         errors = jnp.sum((moves - fit.at(points)) ** 2, axis=0)
         scatter = jnp.sum(weights * errors, axis=0)
         weights = given / (errors + scatter / 4 + _PIXEL_NOISE)
-    return fit, scatter
+    return fit, scatter, weights / weights.sum(axis=0)

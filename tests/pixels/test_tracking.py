@@ -1,0 +1,173 @@
+"""The default method on scenes with pixels, through the stages that `detect` uses."""
+
+import functools
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+from tests.pixels.scenes import CLASSES, WIDTH, detector, draw, grey, texture, zigzag
+from trust_jax import SATURATING, make_adapter, smooth
+from trust_jax.detection.boxes import iou
+from trust_jax.filters.arrays import stack
+from trust_jax.jobs.live import run_live
+from trust_jax.jobs.passes import Planner, run_detector, shots
+from trust_jax.models.callables import CallableDetector
+from trust_jax.pixels import views
+from trust_jax.types import PixelMotion, View
+
+ADAPTER = make_adapter(max_tracks=8, max_candidates=8)
+Detector = functools.partial(CallableDetector, classes=CLASSES, score_scale=SATURATING)
+
+
+def timed(images, fps=10):
+    return shots(((index / fps, image) for index, image in enumerate(images)), motion=True)
+
+
+def run(images, every=1, function=detector, *, blind=False, fps=10):
+    """Returns the detections, and the outputs that they came from."""
+    network, frames, steps = Detector(function), [], []
+    state = ADAPTER.init(network.spec)
+    for _, outputs in run_detector(network, timed(images, fps), Planner(every, has_views=True)):
+        frames.append(outputs._replace(motion=PixelMotion.unknown()) if blind else outputs)
+        state, detections = ADAPTER.step(state, frames[-1])
+        steps.append(jax.device_get(detections))
+    return stack(steps), stack(frames)
+
+
+def shown(detections, truth):
+    """For each frame, the IoU, the id and the label of the shown box that best fits the truth."""
+    overlap = iou(detections.boxes, np.float32(truth)[:, None]) * (detections.scores >= 0.7)
+    best = np.arange(len(truth)), overlap.argmax(axis=1)
+    return overlap[best], detections.track_ids[best], detections.labels[best]
+
+
+def test_tracks_follow_the_pixels_between_passes():
+    truth = zigzag(30)
+    images = [draw([box]) for box in truth]
+    causal = run(images, every=5)[0]
+    for detections in (causal, smooth(causal)):
+        overlap, ids, _ = shown(detections, truth)
+        assert overlap.min() > 0.75 and set(ids) == {0}
+    assert shown(run(images, every=5, blind=True)[0], truth)[0].min() < 0.3
+
+
+def test_offline_a_box_is_carried_back_before_its_first_pass():
+    truth = zigzag(11)[::-1]
+    images = [draw([None if index == 0 else box]) for index, box in enumerate(truth)]
+    causal = run(images, every=5)[0]
+    assert not shown(causal, truth)[0][:5].any()
+    assert shown(smooth(causal), truth)[0][1:].min() > 0.75
+
+
+@pytest.mark.parametrize("speed", [3, 5, 8])
+def test_a_still_object_is_not_dragged_off_by_one_that_hides_it(speed):
+    still = (70, 40, 100, 80)
+    images = [draw([still, (x, 30, x + 60, 90)]) for x in range(-30, WIDTH - 20, speed)]
+    overlap, ids, _ = shown(run(images)[0], [still] * len(images))
+    assert overlap[0] > 0.9 < overlap[-1] and ids[0] == ids[-1]
+
+
+def test_no_id_passes_a_cut_to_a_like_box_in_a_like_place():
+    box = (70, 40, 100, 80)
+    images = [draw([box], background=index // 4) for index in range(8)]
+    assert shown(run(images)[0], [box] * 8)[1].tolist() == [0] * 4 + [1] * 4
+
+
+def test_images_far_apart_are_not_taken_for_fast_video():
+    scene = texture(0, 400, 120)
+    far = [grey(scene[:, 60 * i : 60 * i + WIDTH] / 2 + texture(i + 1) / 2) for i in range(3)]
+    assert run(far, fps=25)[0].trace.interval[1:].min() > 0.5
+    assert run(far, fps=10)[0].trace.interval[1:] == pytest.approx(0.1)
+    assert run([draw([box]) for box in zigzag(3)], fps=25)[0].trace.interval[1:] == pytest.approx(
+        0.04
+    )
+
+
+@pytest.mark.parametrize("view", range(8))
+def test_a_views_boxes_come_back_to_the_image(view):
+    boxes = [(30, 20, 70, 60), (120, 70, 160, 120)]
+    outputs = Detector(detector)(views.show(draw(boxes), View(view) & ~View.CONTRAST))
+    np.testing.assert_allclose(views.restore(outputs, View(view)).boxes[:2], boxes, atol=1)
+
+
+def test_views_alternate_with_plain_passes():
+    _, frames = run([draw([box]) for box in zigzag(9)])
+    assert frames.view[::2].tolist() == [0, *frames.view[2::2]] and not frames.view[1::2].any()
+    assert set(frames.view[2::2]) == {1, 3, 5}
+
+
+def test_a_name_that_depends_on_left_and_right_is_never_mirrored():
+    def by_side(image):
+        boxes, scores, _ = detector(image)
+        return boxes, scores, 1 * (boxes[:, 0] > WIDTH / 2)
+
+    truth = [(10, 40, 40, 80)] * 12
+    causal, frames = run([draw([box]) for box in truth], function=by_side)
+    assert np.sum(frames.view % 2) == 1
+    for detections in (causal, smooth(causal)):
+        overlap, _, labels = shown(detections, truth)
+        assert overlap.min() > 0.9 and not labels.any()
+
+
+def test_a_mirrored_pass_does_not_vote_on_the_class():
+    network, truth = Detector(detector), (10, 40, 40, 80)
+    state, steps = ADAPTER.init(network.spec), []
+    for index in range(6):
+        outputs = network(draw([None, truth] if index else [truth]), index / 10)
+        outputs = outputs._replace(motion=PixelMotion.unknown(), view=np.int8(index > 0))
+        state, detections = ADAPTER.step(state, outputs)
+        steps.append(detections)
+    for detections in (stack(steps), smooth(steps)):
+        assert not shown(detections, [truth] * 6)[2].any()
+
+
+def test_a_detector_that_ignores_the_view_shows_no_mirrored_box():
+    truth = [(10, 40, 40, 80)] * 12
+    causal, frames = run([draw(truth[:1])] * 12, function=lambda _: (truth[:1], [0.98], [0]))
+    assert shown(causal, truth)[0].min() > 0.99 and np.sum(causal.scores >= 0.7) == 12
+    assert np.sum(~frames.observed) == 1
+
+
+def test_a_view_that_slowly_loses_evidence_is_dropped():
+    def unsure_of_the_right(image):
+        boxes, scores, labels = detector(image)
+        return boxes, np.where(boxes[:, 0] > WIDTH / 2, 0.85, scores), labels
+
+    _, frames = run([draw([(10, 40, 40, 80)])] * 60, function=unsure_of_the_right)
+    assert np.sum(frames.view[:20] % 2) > 3 and not np.any(frames.view[40:] % 2)
+
+
+def test_unrelated_photographs_are_never_mirrored_and_hazy_ones_get_contrast():
+    clear = [draw([(10, 40, 40, 80)], background) for background in range(4)]
+    assert not run(clear)[1].view.any()
+    assert run([image // 2 + 80 for image in clear])[1].view.tolist() == [0, 4, 4, 4]
+
+
+def test_auto_spends_its_passes_on_change():
+    box = (10, 40, 40, 80)
+    images = [draw([box], background=index >= 25) for index in range(30)]
+    assert np.flatnonzero(run(images, "auto")[1].observed).tolist() == [0, 10, 20, 25]
+    busy = run([draw([each]) for each in zigzag(30)], "auto")[1]
+    assert 4 < busy.observed.sum() < 15
+
+
+def test_with_a_slow_detector_every_live_frame_has_its_box_where_the_object_is_now():
+    truth, releases = zigzag(30), threading.Semaphore(1)
+
+    def slow(image):
+        assert releases.acquire(timeout=60)
+        return detector(image)
+
+    def camera():
+        for shot in timed([draw([box]) for box in truth]):
+            if shot.number % 6 == 5:
+                releases.release()
+            yield shot
+        releases.release()
+
+    network, planner = Detector(slow), Planner(has_views=True)
+    frames = run_live(network, ADAPTER.step, ADAPTER.init(network.spec), camera(), planner, 1e9)
+    overlap, ids, _ = shown(stack([detections for _, _, detections, _ in frames]), truth)
+    assert overlap.min() > 0.6 and set(ids) == {0} and 2 <= planner.schedule.passes <= 6
