@@ -15,12 +15,12 @@ def texture(seed, width=WIDTH, height=HEIGHT):
 
 
 def street(seed):
-    """Sharp rectangles of many sizes. Unlike smooth textures, no flow turns one into another."""
+    """Grainy rectangles of many sizes. Unlike smooth textures, no flow turns one into another."""
     rng, levels = np.random.default_rng(seed), np.zeros((HEIGHT, WIDTH))
     for side in np.geomspace(80, 3, 300):
         (x, y), (width, height) = rng.integers(0, (WIDTH, HEIGHT)), rng.integers(1, side, 2)
-        levels[y : y + height, x : x + width] = rng.uniform(0, 100)
-    return levels
+        levels[y : y + height, x : x + width] = rng.uniform(0, 60)
+    return levels + 40 * rng.random(levels.shape)
 
 
 def grey(levels):

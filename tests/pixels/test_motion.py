@@ -42,7 +42,9 @@ def test_a_box_follows_its_own_pixels_in_any_light_and_at_any_resolution():
 def test_only_another_scene_is_a_cut():
     scene, rng = street(0), np.random.default_rng(0)
     noisy = [grey((scene + rng.normal(60, 30, scene.shape)).clip(0, 255)) for _ in range(2)]
-    assert between(grey(scene), grey(street(1))).cut
+    meter, static = MotionMeter(), rng.integers(255, size=(3, 480, 640, 3), dtype=np.uint8)
+    assert [meter(grey(street(seed))).cut for seed in (0, 0, 1)] == [False, False, True]
+    assert not any([meter(image).cut for image in static][1:])
     for pair in (noisy, (grey(scene), grey(0 * scene)), (grey(scene), grey(2.5 * scene))):
         assert not between(*pair).cut
 

@@ -32,6 +32,7 @@ START_VELOCITY_VARIANCE = 7 * VELOCITY_NOISE ** (2 / 3)
 NOISE_POWER = 3.0
 
 _FILTER_SECONDS, _SMOOTHER_SECONDS = 1.0, 2.0  # How long a model's errors count against it.
+_STEERED_DRIFT = 5.0  # Variance per second: flow errs in the same way from frame to frame.
 _MAX_ERROR = 0.1  # One wrong match must not decide the model.
 _PRIOR_BOXES = 4  # The stream's mean error is each track's prior, and counts as this many boxes.
 
@@ -59,6 +60,14 @@ def blend(values: PerModel, errors: PerModel, stream_error: PerModel) -> Coordin
     weights = (errors + _PRIOR_BOXES * stream_error + 1e-6) ** -4
     weights /= weights.sum(axis=-3, keepdims=True)
     return jnp.sum(weights * values, axis=-3)
+
+
+def _predict(motion: kalman.Motion, seconds: Array, is_steered: bool) -> kalman.Motion:
+    """A measured velocity is a mean over the interval, so it may change only between intervals."""
+    if not is_steered:
+        return kalman.predict(motion, seconds, 0, VELOCITY_NOISE)
+    motion = kalman.predict(motion, seconds, _STEERED_DRIFT, 0)
+    return motion._replace(velocity_variance=motion.velocity_variance + seconds * VELOCITY_NOISE)
 
 
 class MultipleModel(NamedTuple):
@@ -105,12 +114,12 @@ class MultipleModel(NamedTuple):
         )
         return self._replace(models=models)
 
-    def steered(self, velocity: Coordinates, noise: Float[Array, " tracks"]) -> "MultipleModel":
-        """Takes in a measurement of each track's velocity."""
-        return self._replace(models=kalman.update_velocity(self.models, velocity, noise))
-
-    def predict(self, seconds: Float[Array, "#tracks"]) -> "MultipleModel":
-        return self._replace(models=kalman.predict(self.models, seconds, 0, VELOCITY_NOISE))
+    def predict(
+        self, seconds: Float[Array, "#tracks"], steering: Steering | None = None
+    ) -> "MultipleModel":
+        """Moves on by `seconds`, in which `steering` may have measured the velocities."""
+        models = kalman.update_velocity(self.models, *steering) if steering else self.models
+        return self._replace(models=_predict(models, seconds, bool(steering)))
 
     def warp(self, zoom: Float[Array, " 2"], shift: Float[Array, "2 #tracks"]) -> "MultipleModel":
         """Moves every box to `zoom` x box + `shift`, as the camera did."""
@@ -194,7 +203,7 @@ def rts(
 
     def forward(motion: kalman.Motion, frame: tuple) -> tuple[kalman.Motion, kalman.Motion]:
         box, variance, has_box, was_started, seconds, steer = frame
-        motion = kalman.predict(motion, seconds, 0, VELOCITY_NOISE)
+        motion = _predict(motion, seconds, bool(steer))
         motion = kalman.where(has_box, kalman.update(motion, box, variance), motion)
         fresh = kalman.start(jnp.broadcast_to(box, shape), variance, START_VELOCITY_VARIANCE)
         motion = kalman.where(was_started, motion, fresh)
@@ -203,7 +212,7 @@ def rts(
 
     def backward(later: kalman.Motion, frame: tuple) -> tuple[kalman.Motion, kalman.Motion]:
         filtered, is_started, seconds, steer = frame
-        predicted = kalman.predict(filtered, seconds, 0, VELOCITY_NOISE)
+        predicted = _predict(filtered, seconds, bool(steer))
         earlier = later
         if steer:
             spread = later.velocity_variance + seconds * VELOCITY_NOISE

@@ -59,7 +59,7 @@ def shots(
     seen = exposure.corrected(noted(), **exposure.FOR_DETECTORS) if correct_exposure else noted()
     for number, (time, pixels) in enumerate(seen):
         image = originals.popleft()
-        measured = meter(image) if motion and number >= start - 1 else None
+        measured = meter(image) if motion and number >= start - 2 else None
         if number >= start:
             yield Shot(number, time, image, pixels, measured)
 

@@ -12,7 +12,7 @@ from trust_jax.types import MOTION_GRID, Image, PixelMotion
 _WORKING_PIXELS = 50_000  # Flow at a finer scale costs more, and carries boxes no better.
 _MIN_SIDE = 32  # DIS needs room for a pyramid of patches.
 _NOISE = 8.0  # In squared grey levels. Fainter detail than this says nothing.
-_CUT_MISMATCH, _CUT_LAYOUT_MISMATCH = 0.8, 0.65  # Heavy noise reaches one of these, not both.
+_CUT_DETAIL, _SUDDEN_CUT_DETAIL, _CUT_LAYOUT = 0.8, 0.7, 0.65
 
 Grey = UInt8[np.ndarray, "height width"]
 
@@ -22,6 +22,7 @@ class MotionMeter:
 
     def __init__(self) -> None:
         self._previous: Grey | None = None
+        self._unexplained = 1.0
         self._flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
         self._flow.setFinestScale(0)
         self._flow.setVariationalRefinementIterations(0)
@@ -50,10 +51,13 @@ class MotionMeter:
         # Flow spreads from edges into the plain areas between them.
         textured = cv2.dilate(np.minimum(energy_a, energy_b), np.ones((7, 7))) > _NOISE / 8
         # Noise and rain spoil the detail but keep the layout. A blackout hides the shot, no more.
+        # Water and snow are never explained well, so it takes more to cut between two such frames.
+        limit = _SUDDEN_CUT_DETAIL if self._unexplained < 0.5 else _CUT_DETAIL
+        self._unexplained = _unexplained(error, energy)
         cut = (
             min(energy_a.mean(), energy_b.mean()) > _NOISE / 4
-            and _unexplained(error, energy) > _CUT_MISMATCH
-            and _layout_mismatch(before, warped) > _CUT_LAYOUT_MISMATCH
+            and self._unexplained > limit
+            and _layout_mismatch(before, warped) > _CUT_LAYOUT
         )
         # float16 is what a recording stores, so that a replay sees the same.
         flow = _per_cell(flow) / (width, height)

@@ -25,7 +25,7 @@ _IN_BOX = np.mgrid[-0.25:0.25:5j, -0.25:0.25:5j].astype(np.float32).reshape(2, -
 _CAMERA_CELLS = np.s_[1::3, 1::3]
 _MAX_MISMATCH = 0.6  # Flow that explains the pixels no better than this is ignored.
 _ROUNDS, _PIXEL_NOISE = 3, 0.1
-_LEAST_NOISE, _SCATTER_NOISE, _MAX_VARIANCE = 0.002, 5e4, 1e12
+_LEAST_NOISE, _SCATTER_NOISE, _MAX_VARIANCE = 0.05, 3e4, 1e12
 
 
 class Similarity(NamedTuple):

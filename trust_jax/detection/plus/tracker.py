@@ -201,8 +201,8 @@ def _predict(
     before = motion.position
     own = flow.of_boxes(pixels, size, boxes.from_coordinates(before))
     shared = jnp.pad(camera.at(before[:2]), ((0, 2), (0, 0)), constant_values=camera.growth)
-    motion = motion.steered(*flow.steering(own.change - shared, own.noise, seconds, slots.idle))
-    motion = motion.predict(slots.live * seconds)
+    steering = flow.steering(own.change - shared, own.noise, seconds, slots.idle)
+    motion = motion.predict(slots.live * seconds, steering)
     shift = camera.without_growth().at(motion.position[:2])
     return motion.warp(jnp.full(2, 1 + camera.growth), shift), camera, 1 - own.quality
 
