@@ -45,17 +45,17 @@ class Example(NamedTuple):
     annotations: list[dict[str, Any]]
 
 
-def read_conditions(root: Path, tuning: bool) -> Iterator[tuple[str, list[Example]]]:
-    """Yields each condition's name and its images in one of the two splits."""
+def read_drives(root: Path, tuning: bool) -> Iterator[tuple[str, list[list[Example]]]]:
+    """Yields each condition's name and its images in one of the two splits, drive by drive."""
     conditions = defaultdict(list)
     for path in sorted(root.glob("*/labels.json")):
         conditions[path.parent.name.split("-")[0]].append(path.parent)
     for name, folders in conditions.items():
         if len(folders) == 1:
-            yield name, _read(folders[0], slice(0 if tuning else 1, None, 2))
+            yield name, [_read(folders[0], slice(0 if tuning else 1, None, 2))]
         else:
             drives = folders[:_TUNING_DRIVES] if tuning else folders[_TUNING_DRIVES:]
-            yield name, [example for drive in drives for example in _read(drive, slice(None))]
+            yield name, [_read(drive, slice(None)) for drive in drives]
 
 
 def _read(folder: Path, part: slice) -> list[Example]:
@@ -142,16 +142,20 @@ def main(_: list[str]) -> None:
     root, cache = Path(flags.FLAGS.data).expanduser(), Path(flags.FLAGS.cache).expanduser()
     cache.mkdir(parents=True, exist_ok=True)
     rows = [
-        [name, *compare(examples, functools.partial(detect, cache))]
-        for name, examples in read_conditions(root, flags.FLAGS.split == "tuning")
+        [name, *compare([x for drive in drives for x in drive], functools.partial(detect, cache))]
+        for name, drives in read_drives(root, flags.FLAGS.split == "tuning")
     ]
     if not rows:
         raise app.UsageError(f"No folder of {root} has a labels.json. Choose another with --data.")
     print(markdown(["Condition", "Images changed", "Vehicles", "People"], rows))
 
 
-if __name__ == "__main__":
+def define_flags() -> None:
     flags.DEFINE_string("data", None, "The folder of labelled images.", required=True)
     flags.DEFINE_enum("split", "held_out", ["held_out", "tuning"], "Which images to score.")
     flags.DEFINE_string("cache", "out/experiments/exposure", "Keeps the detector's answers.")
+
+
+if __name__ == "__main__":
+    define_flags()
     app.run(main)

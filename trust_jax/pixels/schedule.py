@@ -27,7 +27,7 @@ _TOLERANCE = {View.MIRRORED: 0.05, View.CROPPED: 0.05, View.CONTRAST: -0.1}
 _TRAITS = list(_TOLERANCE)
 _MIN_EVIDENCE = 0.1  # In squared scores. With less in the last pass, a view cannot be judged.
 _SAME_IOU, _MIN_AGREEMENT, _RELIABLE_AGREEMENT = 0.3, 0.5, 0.6
-_LINKED_MISMATCH = 0.3
+_LINKED_MISMATCH, _LOST_MISMATCH = 0.3, 0.5
 _REST_PASSES = 200  # A dropped trait is then tried again, as the weather may have changed.
 
 
@@ -149,5 +149,5 @@ def _carry(
     x0, y0, x1, y1 = before.T
     is_known = (x > x0) & (x < x1) & (y > y0) & (y < y1) & (weights > weights.max() / 4)
     new_content = jnp.mean((motion.mismatch > _NEW_MISMATCH) & ~is_known.any(axis=-1))
-    need = drift + _NEW_CONTENT_NEED * new_content + motion.cut
+    need = drift + _NEW_CONTENT_NEED * new_content + (motion.mismatch.mean() > _LOST_MISMATCH)
     return after, motion.mismatch.mean() < _LINKED_MISMATCH, need

@@ -31,6 +31,7 @@ _OUTSIDE_PENALTY = 1.6  # Times the share of a filled-in box that is outside the
 _MAX_FILLED_LOGIT = 3.0
 # With hindsight, these factors apply to the settings of the causal pass.
 _HISTORY_FACTOR, _DISAGREEMENT_FACTOR, _IDLE_FACTOR = 0.65, 1.9, 0.33
+_FLOW_ROUNDS = 2  # The first path may miss its object at a turn, and so measure the wrong flow.
 _SHOT_SECONDS = 50.0  # A cut counts as this long a wait, so that no mean reaches across it.
 
 
@@ -109,21 +110,23 @@ def _smooth_boxes(
         path, left_out = (boxes.from_coordinates(each) * zoom + offset for each in paths)
         return path, left_out
 
-    paths = smoothed(None)
     if frames.motion is None:
-        return paths
+        return smoothed(None)
 
-    # Smooth again, with the flow along those paths. Frame t + 1 has the flow out of frame t.
-    ahead = functools.partial(jnp.roll, shift=-1, axis=0)
-    sizes, before = jnp.maximum(frames.image_size, 1), paths[0]
+    ahead = functools.partial(jnp.roll, shift=-1, axis=0)  # Frame t + 1 has the flow out of t.
     motion = jax.vmap(flow.sound)(jax.tree.map(ahead, frames.motion))
-    own = jax.vmap(flow.of_boxes)(motion, sizes, before)
-    after = boxes.from_coordinates(boxes.to_coordinates(before) + own.change)
-    after *= jnp.tile(ahead(sizes) / sizes, 2)[:, None]
-    change = boxes.to_coordinates((after - ahead(offset)) / ahead(zoom))
-    change -= boxes.to_coordinates((before - offset) / zoom)
-    seconds = ahead(frames.interval.at[0].set(0))[:, None]
-    return smoothed(flow.steering(change, own.noise, seconds, gap))
+    sizes, seconds = jnp.maximum(frames.image_size, 1), ahead(frames.interval.at[0].set(0))
+
+    def steered(_: Array, paths: tuple[boxes.Boxes, ...]) -> tuple[boxes.Boxes, boxes.Boxes]:
+        """Smooths again, with the flow along the paths so far."""
+        own = jax.vmap(flow.of_boxes)(motion, sizes, before := paths[0])
+        after = boxes.from_coordinates(boxes.to_coordinates(before) + own.change)
+        after *= jnp.tile(ahead(sizes) / sizes, 2)[:, None]
+        change = boxes.to_coordinates((after - ahead(offset)) / ahead(zoom))
+        change -= boxes.to_coordinates((before - offset) / zoom)
+        return smoothed(flow.steering(change, own.noise, seconds[:, None], gap))
+
+    return jax.lax.fori_loop(0, _FLOW_ROUNDS, steered, smoothed(None))
 
 
 def _missed_for(
