@@ -89,5 +89,11 @@ def test_experiments_take_their_flags(monkeypatch, page):
     assert calls
     for module, *arguments in calls:
         monkeypatch.setattr(sys, "argv", [module, *arguments])
+        before = set(sys.modules)
         with flagsaver.flagsaver():
             runpy.run_module(module, run_name="__main__")
+        # Their flags have gone, so a script that imports them must define those again.
+        for name in sorted(sys.modules.keys() - before, reverse=True):
+            if name.startswith("experiments."):
+                package, _, own = name.rpartition(".")
+                del sys.modules[name], vars(sys.modules[package])[own]
