@@ -55,8 +55,10 @@ def with_images(
     frames: Iterable[ExportFrame], run: Run, images: "Images", every: int
 ) -> Iterator[ExportFrame]:
     """Gives frames 0, `every`, ... their images, which another thread decodes meanwhile."""
-    chosen = itertools.islice(progress(images, run.manifest.frames, "Exporting"), 0, None, every)
-    for frame, (_, image) in zip(frames, prefetch(chosen), strict=False):
+    count = range(0, run.manifest.frames, every)[-1] + 1
+    decoded = progress(itertools.islice(images, count), count, "Exporting")
+    chosen = prefetch(itertools.islice(decoded, 0, None, every))
+    for frame, (_, image) in zip(frames, chosen, strict=True):
         size = image.shape[1], image.shape[0]
         if all(frame.size) and frame.size != size:
             found, wanted = ("{}x{}".format(*each) for each in (size, frame.size))
