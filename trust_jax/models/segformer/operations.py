@@ -44,6 +44,11 @@ def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
     return set_xla_metadata(result, inlineable="false") if _is_cpu() else result
 
 
+def _stored(x: Array) -> Array:
+    """XLA's GPU compiler can fail to tile a product that it has fused with a transposition."""
+    return x if _is_cpu() else lax.optimization_barrier(x)
+
+
 @jax.custom_vjp
 def attend(query: _Heads, key: _Heads, value: _Heads) -> _Heads:
     """Scaled dot-product attention. A CPU takes as many queries at once as fit its cache."""
@@ -129,7 +134,7 @@ def mix_rows(
     matrix: Float[np.ndarray, "outputs inputs"], x: Float[Array, "*batch inputs columns"]
 ) -> Float[Array, "*batch outputs columns"]:
     """`matrix @ x` for a constant matrix. Autodiff's gradient would transpose the large array."""
-    if not _is_cpu():  # XLA's GPU compiler can fail to tile a product with a broadcast matrix.
+    if not _is_cpu():  # In the form below, XLA's GPU compiler fails to tile it.
         return jnp.einsum("oi,...ic->...oc", matrix, x)
     return jnp.broadcast_to(matrix, (*x.shape[:-2], *matrix.shape)) @ x
 
@@ -234,7 +239,7 @@ def best_classes(
     above = (down > 0).argmax(-1)
     taps = above, np.minimum(above + 1, rows - 1), np.take_along_axis(down, above[..., None], -1)
     lines = jnp.moveaxis(logits, 2, 0).reshape(-1, columns)
-    widened = jnp.matmul(lines, across.T, precision="highest").reshape(rows, -1)
+    widened = jnp.matmul(_stored(lines), across.T, precision="highest").reshape(rows, -1)
 
     def band(taps: tuple[Array, ...]) -> tuple[Array, Array]:
         blended = unfused(_blend_rows, widened, *taps).reshape(-1, classes, 1, width)
