@@ -70,9 +70,8 @@ class Model:
 
         if len(images) == 1:
             return one(jax.tree.map(lambda x: x[0], (images, context)))[None]
-        # A CPU is quickest with one image's activations in its cache.
-        at_once = None if jax.default_backend() == "cpu" else len(images)
-        return jax.lax.map(one, (images, context), batch_size=at_once)
+        # One at a time suits a CPU's cache. For a GPU, XLA can fail to tile a batch's products.
+        return jax.lax.map(one, (images, context))
 
 
 def normalise(

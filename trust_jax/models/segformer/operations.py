@@ -45,7 +45,7 @@ def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
 
 
 def _stored(x: Array) -> Array:
-    """XLA's GPU compiler can fail to tile a product that it has fused with a transposition."""
+    """XLA's GPU compiler can fail to tile a product that it has fused with a change of shape."""
     return x if _is_cpu() else lax.optimization_barrier(x)
 
 
@@ -134,8 +134,10 @@ def mix_rows(
     matrix: Float[np.ndarray, "outputs inputs"], x: Float[Array, "*batch inputs columns"]
 ) -> Float[Array, "*batch outputs columns"]:
     """`matrix @ x` for a constant matrix. Autodiff's gradient would transpose the large array."""
-    if not _is_cpu():  # In the form below, XLA's GPU compiler fails to tile it.
-        return jnp.einsum("oi,...ic->...oc", matrix, x)
+    if not _is_cpu():
+        rows = jnp.moveaxis(x, -2, 0)
+        mixed = _stored(matrix @ _stored(rows.reshape(len(rows), -1)))
+        return jnp.moveaxis(mixed.reshape(-1, *rows.shape[1:]), 0, -2)
     return jnp.broadcast_to(matrix, (*x.shape[:-2], *matrix.shape)) @ x
 
 
