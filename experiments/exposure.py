@@ -38,10 +38,9 @@ _RESAMPLES = 1000
 
 
 class Example(NamedTuple):
-    """An image before and after the stage, with its COCO annotations."""
+    """An image with its COCO annotations."""
 
     plain: Image
-    corrected: Image
     annotations: list[dict[str, Any]]
 
 
@@ -62,10 +61,9 @@ def _read(folder: Path, part: slice) -> list[Example]:
     labels = json.loads((folder / "labels.json").read_bytes())
     entries = labels["images"][part]
     images = [np.asarray(PIL.Image.open(folder / "images" / e["file_name"])) for e in entries]
-    corrected = exposure.corrected(enumerate(images), **exposure.FOR_DETECTORS)
     return [
-        Example(image, after, [a for a in labels["annotations"] if a["image_id"] == entry["id"]])
-        for entry, image, (_, after) in zip(entries, images, corrected, strict=True)
+        Example(image, [a for a in labels["annotations"] if a["image_id"] == entry["id"]])
+        for entry, image in zip(entries, images, strict=True)
     ]
 
 
@@ -118,14 +116,22 @@ def scorer(examples: list[Example], found: list[np.ndarray]) -> Callable[[np.nda
     return score
 
 
-def compare(examples: list[Example], run: Callable[[Image], np.ndarray]) -> list[str]:
+def compare(drives: list[list[Example]], run: Callable[[Image], np.ndarray]) -> list[str]:
     """Returns the images changed, and each category's AP with a paired bootstrap over images."""
+    examples = [example for drive in drives for example in drive]
+    after = [
+        image
+        for drive in drives
+        for _, image in exposure.corrected(
+            enumerate(e.plain for e in drive), **exposure.FOR_DETECTORS
+        )
+    ]
     count = len(examples)
-    changed = sum(not np.array_equal(e.plain, e.corrected) for e in examples)
+    changed = sum(not np.array_equal(e.plain, x) for e, x in zip(examples, after, strict=True))
     if not changed:
         return [f"0 of {count}", "the same", "the same"]
     plain = scorer(examples, [run(example.plain) for example in examples])
-    corrected = scorer(examples, [run(example.corrected) for example in examples])
+    corrected = scorer(examples, list(map(run, after)))
     draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
     intervals = np.percentile([corrected(draw) - plain(draw) for draw in draws], [2.5, 97.5], 0)
     scores = zip(plain(np.arange(count)), corrected(np.arange(count)), *intervals, strict=True)
@@ -142,7 +148,7 @@ def main(_: list[str]) -> None:
     root, cache = Path(flags.FLAGS.data).expanduser(), Path(flags.FLAGS.cache).expanduser()
     cache.mkdir(parents=True, exist_ok=True)
     rows = [
-        [name, *compare([x for drive in drives for x in drive], functools.partial(detect, cache))]
+        [name, *compare(drives, functools.partial(detect, cache))]
         for name, drives in read_drives(root, flags.FLAGS.split == "tuning")
     ]
     if not rows:

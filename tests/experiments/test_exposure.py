@@ -32,10 +32,7 @@ def test_the_splits_are_disjoint_and_only_changed_conditions_are_scored(tmp_path
     write(tmp_path / "fog", [CLEAR, FOGGY, CLEAR, FOGGY])
     for drive in range(3):
         write(tmp_path / f"day-{drive}", [CLEAR] * (drive + 1))
-    tuning, held_out = (
-        {name: own[0] for name, own in exposure.read_drives(tmp_path, split)}
-        for split in (True, False)
-    )
+    tuning, held_out = (dict(exposure.read_drives(tmp_path, split)) for split in (True, False))
 
     assert exposure.compare(tuning["fog"], None)[0] == "0 of 2"
     assert exposure.compare(held_out["day"], None) == ["0 of 3", "the same", "the same"]

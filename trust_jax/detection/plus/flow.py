@@ -84,7 +84,7 @@ def apparent_interval(motion: PixelMotion) -> Float[Array, ""]:
 
 def of_camera(motion: PixelMotion, size: Size) -> Similarity:
     """The pan, zoom and roll that most of the image agrees on."""
-    points: Points = CELL_CENTRES[:, *_CAMERA_CELLS].reshape(2, -1) * size[:, None]
+    points: Any = CELL_CENTRES[:, *_CAMERA_CELLS].reshape(2, -1) * size[:, None]
     moves = (motion.flow[_CAMERA_CELLS] * size).reshape(-1, 2).T
     fit, *_ = _fit(points, moves, _weights(motion)[_CAMERA_CELLS].ravel(), turns=True)
     return Similarity._make(camera_trust(motion) * each for each in fit)
