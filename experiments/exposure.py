@@ -13,11 +13,12 @@ import functools
 import hashlib
 import io
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import PIL.Image
 from absl import app, flags
@@ -28,13 +29,15 @@ from experiments.reference_detector import ReferenceDetector
 from trust_jax.evaluation.report import markdown
 from trust_jax.filters import exposure
 from trust_jax.models.checkpoint import ModelCheckpoint
-from trust_jax.models.detector import load_detector
+from trust_jax.models.detector import Detector, load_detector
 from trust_jax.types import Image
 
 _MODEL, _SHORT_SIDE = "facebook/detr-resnet-50", 512
 _CATEGORIES = {"car": 1, "truck": 1, "bus": 1, "person": 2}
 _TUNING_DRIVES = 2
 _RESAMPLES = 1000
+_WORTH_COMPILING = 3  # Images of one size.
+_SEEN_SHAPES: Counter[tuple[int, ...]] = Counter()
 
 
 class Example(NamedTuple):
@@ -68,9 +71,14 @@ def _read(folder: Path, part: slice) -> list[Example]:
 
 
 @functools.cache
-def _detector() -> ReferenceDetector:
+def _own_detector() -> Detector:
+    return load_detector(_MODEL, _CATEGORIES, size=_SHORT_SIDE)
+
+
+@functools.cache
+def _reference_detector() -> ReferenceDetector:
     """transformers' DETR, which equals ours but need not compile for each of a hundred sizes."""
-    sides = load_detector(_MODEL, size=_SHORT_SIDE).preprocessor.target_shape  # Also downloads it.
+    sides = _own_detector().preprocessor.target_shape  # Also downloads it.
     detector = ReferenceDetector(ModelCheckpoint(_MODEL).folder, list(_CATEGORIES))
     detector.images.size = type(detector.images.size)(
         shortest_edge=sides.short, longest_edge=sides.long
@@ -82,7 +90,9 @@ def detect(cache: Path, image: Image) -> np.ndarray:
     """Returns rows of x, y, width, height, score and category. Equal pixels share one pass."""
     path = cache / f"{hashlib.sha256(image.tobytes()).hexdigest()}.npy"
     if not path.exists():
-        found = _detector()(image)
+        _SEEN_SHAPES[image.shape] += 1
+        is_common = _SEEN_SHAPES[image.shape] > _WORTH_COMPILING
+        found = jax.device_get((_own_detector if is_common else _reference_detector)()(image))
         corners, sizes = found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]
         categories = np.array(list(_CATEGORIES.values()))[found.class_probs.argmax(-1)]
         np.save(path, np.column_stack([corners, sizes, found.scores, categories]))

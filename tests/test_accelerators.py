@@ -4,8 +4,10 @@ Methods share their parts, so a few that have them all stand for the rest, unles
 """
 
 import os
+import re
 
 import jax
+import numpy as np
 import pytest
 
 from experiments.accelerators import programs
@@ -13,8 +15,10 @@ from experiments.random_checkpoints import write_random_checkpoint
 from tests.segmentation.helpers import model  # noqa: F401
 from trust_jax import MODERATE, DetectorSpec, load_detector, load_segmenter
 from trust_jax.detection import methods
+from trust_jax.detection.replay import skipped_frame
 from trust_jax.segmentation import presets
 from trust_jax.segmentation.methods import method_settings
+from trust_jax.types import PixelMotion
 
 # JAX keeps traces by their shapes, so these are ones that no test uses for the CPU's form.
 SIZE = 52, 28
@@ -90,3 +94,12 @@ def test_the_chosen_methods_have_every_part():
 
     assert layers(DETECTION) == layers(methods.METHODS)
     assert choices(SEGMENTATION) >= choices({name: {} for name in presets.METHODS})
+
+
+def test_the_default_step_lowers_with_pixels_and_adds_nothing_by_scatter():
+    adapter = methods.make_adapter()
+    frame = skipped_frame(SPEC)._replace(motion=PixelMotion.unknown(), view=np.int8(0))
+    state = jax.eval_shape(lambda: adapter.init(SPEC))
+    jax.export.export(adapter.step, platforms=("cuda", "tpu"))(state, frame)
+    program = str(jax.make_jaxpr(adapter.step)(state, frame))
+    assert "scatter-max" in program and not re.search(r":f32\S* = scatter-add", program)

@@ -10,7 +10,7 @@ from trust_jax.detection import boxes
 from trust_jax.detection.info import Candidates, Tracks
 from trust_jax.detection.layer import CommonSettings, Context, Layer
 from trust_jax.detection.plus.scores import CeilingSettings, sure_score
-from trust_jax.filters.arrays import TINY, to_simplex
+from trust_jax.filters.arrays import TINY, sum_by, to_simplex
 from trust_jax.filters.assignment import UNMATCHED, group_greedily, put, take
 from trust_jax.types import Detections
 
@@ -56,7 +56,7 @@ def _merge(state: tuple, found: Detections, context: Context) -> tuple[tuple, De
 
     # The mean box, weighted by share^4, so that only a box of nearly the same score moves it.
     weighted = share[:, None] ** 4 * jnp.column_stack([found.boxes, jnp.ones_like(share)])
-    sums = jax.ops.segment_sum(weighted, *groups)
+    sums = sum_by(weighted, *groups)
     merged = put(found.boxes, candidates.queries, sums[:, :4] / (sums[:, 4:] + TINY))
     # A maximum for each class, not a sum, so that many weak boxes cannot outvote a strong one.
     best = jax.ops.segment_max(share[:, None] * found.class_probs, *groups)

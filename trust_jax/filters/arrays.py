@@ -7,7 +7,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 Tree = TypeVar("Tree")
 
@@ -26,6 +26,13 @@ def to_sphere(vectors: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]
 def to_simplex(weights: Float[Array, "*batch classes"]) -> Float[Array, "*batch classes"]:
     """Scales non-negative weights to sum to one. Zero stays zero."""
     return weights / jnp.maximum(jnp.sum(weights, axis=-1, keepdims=True), TINY)
+
+
+def sum_by(
+    values: Float[Array, "n columns"], groups: Int[Array, " n"], count: int
+) -> Float[Array, "count columns"]:
+    """`segment_sum` as a product. A GPU scatters by atomic adds, whose rounding varies by run."""
+    return einsum("ng,nc->gc", jax.nn.one_hot(groups, count, dtype=values.dtype), values)
 
 
 def stack(trees: Iterable[Tree]) -> Tree:

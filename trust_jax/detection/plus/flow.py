@@ -21,7 +21,7 @@ CELL_CENTRES: Any = ((np.indices(MOTION_GRID).T + 0.5) / MOTION_GRID).T[::-1].as
 """The x and the y of each cell, in image widths and heights."""
 
 # A box is sampled in its middle half, since its corners are mostly background.
-_IN_BOX = np.mgrid[-0.25:0.25:5j, -0.25:0.25:5j].astype(np.float32).reshape(2, -1, 1)
+_IN_BOX: Any = np.mgrid[-0.25:0.25:5j, -0.25:0.25:5j].astype(np.float32).reshape(2, -1, 1)
 _CAMERA_CELLS = np.s_[1::3, 1::3]
 _MAX_MISMATCH = 0.6  # Flow that explains the pixels no better than this is ignored.
 _ROUNDS, _PIXEL_NOISE = 3, 0.1

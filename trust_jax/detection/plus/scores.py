@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from trust_jax.detection.layer import CommonSettings
-from trust_jax.filters.arrays import TINY
+from trust_jax.filters.arrays import TINY, sum_by
 from trust_jax.settings import number
 
 Values = Float[Array, "*n"]
@@ -43,7 +43,7 @@ def logit_moments(
     """For the boxes of each class, the score-weighted sums of 1, the logit and its square."""
     logits = to_logit(scores)
     powers = jnp.column_stack([scores, scores * logits, scores * logits**2])
-    return jax.ops.segment_sum(powers, probs.argmax(axis=-1), probs.shape[-1])
+    return sum_by(powers, probs.argmax(axis=-1), probs.shape[-1])
 
 
 def spread(moments: Float[Array, "*n 3"]) -> Values:
