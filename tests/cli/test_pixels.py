@@ -77,11 +77,15 @@ def test_footage_gives_a_recording_its_motion_and_its_video(cli, detect, video, 
     assert len(list(read_video("replay/annotated.mp4"))) == 12
 
 
-def test_a_detection_file_takes_its_size_and_rate_from_the_footage(detect, video):
+def test_a_detection_file_takes_its_size_and_rate_from_the_footage(detect, video, caplog):
     Path("det.txt").write_text("".join(f"{n},-1,{8 + 2 * n},30,30,30,0.99\n" for n in range(1, 11)))
     detect(f"--video={video}", inputs=["det.txt"])
     assert [line["time"] for line in read_lines(Path("out"))] == [n / 10 for n in range(10)]
     assert next(read_video("out/annotated.mp4"))[1].shape == (120, 160, 3)
+    assert "assuming" not in caplog.text
+
+    Path("large.txt").write_text("1,-1,10,30,30,30,0.99\n2,-1,400,30,30,30,0.99\n")
+    assert "lie outside" in detect(f"--video={video}", inputs=["large.txt"], out="other", status=1)
 
 
 def test_footage_that_does_not_fit_is_refused_before_anything_is_written(cli, detect, video):

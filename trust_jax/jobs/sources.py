@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -44,6 +43,8 @@ from trust_jax.types import (
 
 if TYPE_CHECKING:
     from trust_jax.models.detector import Detector
+
+_MAX_OUTSIDE = 0.1  # The share of a file's boxes that may lie outside its footage.
 
 Described = tuple[tuple[int, int] | None, str | None]
 """A frame's width and height, and the name of its file, as far as they are known."""
@@ -243,21 +244,30 @@ Source = Footage | Replay
 
 def _load(path: Path, options: DetectOptions) -> Recording:
     """A list of boxes takes what it does not say, its size and its frame rate, from its footage."""
-    fps, size = options.fps, options.image_size
-    load = functools.partial(
-        load_recording,
+    footage = options.video if path.suffix.lower() != ".npz" else None
+    video = open_video(footage) if footage else None
+    recording = load_recording(
         path,
         score_scale=SCALES.get(options.score_scale or ""),
+        fps=options.fps or (video.fps if footage and video and not footage.is_dir() else None),
         classes=options.classes,
+        image_size=options.image_size,
         labels=options.coco_labels,
         first_frame=options.first_frame,
     )
-    recording = load(fps=fps, image_size=size)
-    if options.video and path.suffix.lower() != ".npz":
-        video = open_video(options.video)
-        size = size if recording.has_image_size else next(video.frames)[1].shape[1::-1]
-        return load(fps=fps or (None if options.video.is_dir() else video.fps), image_size=size)
-    return recording
+    if not video or recording.has_image_size:
+        return recording
+
+    # A box may reach past the image, but it does not begin there.
+    size = next(video.frames)[1].shape[1::-1]
+    corners = np.asarray(recording.rows["boxes"])[np.asarray(recording.rows["scores"]) > 0]
+    if (corners[:, :2] > size).any(axis=1).sum() > _MAX_OUTSIDE * len(corners):
+        raise InputError(
+            f"{footage} is {size[0]}x{size[1]}, and many boxes of {path} lie outside that. "
+            "Give --video the footage that the boxes were found in."
+        )
+    sizes = np.full((len(recording), 2), size, np.float32)
+    return dataclasses.replace(recording, image_sizes=sizes, has_image_size=True)
 
 
 def _wants_motion(options: DetectOptions) -> bool:
