@@ -49,6 +49,12 @@ def test_only_another_scene_is_a_cut():
         assert not between(*pair).cut
 
 
+def test_a_fast_object_against_the_sky_is_no_cut():
+    images = np.full((2, HEIGHT, WIDTH, 3), 200, np.uint8)
+    images[0, 50:65, 10:25] = images[1, 50:65, 90:105] = 0
+    assert not between(*images).cut
+
+
 def test_blank_images_and_malformed_flow_say_nothing():
     blank, good = np.zeros((HEIGHT, WIDTH, 3), np.uint8), between(draw([]), draw([]))
     box = np.float32([[40, 30, 80, 90]])

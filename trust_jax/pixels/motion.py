@@ -13,6 +13,7 @@ _WORKING_PIXELS = 50_000  # Flow at a finer scale costs more, and carries boxes 
 _MIN_SIDE = 32  # DIS needs room for a pyramid of patches.
 _NOISE = 8.0  # In squared grey levels. Fainter detail than this says nothing.
 _CUT_DETAIL, _SUDDEN_CUT_DETAIL, _CUT_LAYOUT = 0.8, 0.7, 0.65
+_CUT_AREA = 0.2  # Detail in less of the image than this may be one fast object against the sky.
 
 Grey = UInt8[np.ndarray, "height width"]
 
@@ -56,6 +57,7 @@ class MotionMeter:
         self._unexplained = _unexplained(error, energy)
         cut = (
             min(energy_a.mean(), energy_b.mean()) > _NOISE / 4
+            and np.mean(energy > _NOISE) > _CUT_AREA
             and self._unexplained > limit
             and _layout_mismatch(before, warped) > _CUT_LAYOUT
         )
