@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.fakes import raising, read_lines, squares, write_video
+from tests.pixels.scenes import draw
 from trust_jax import load_recording, read_video
 
 SQUARES = "--model=squares"
@@ -109,3 +110,10 @@ def test_a_run_says_when_its_passes_are_too_sparse(detect, caplog):
     assert "sparse" not in caplog.text
     detect("--detect_every=2", inputs=[write_video(Path("jumps.mp4"), images)], out="jumps")
     assert caplog.text.count("too sparse") == 1
+
+
+def test_a_cut_does_not_count_as_motion_that_the_passes_missed(detect, caplog):
+    shots = [draw([(10, 40, 40, 80)], background=(index + 1) // 2) for index in range(12)]
+    images = np.uint8(np.where(np.array(shots) > 140, 250, 0.75 * np.minimum(shots, 100)))
+    detect("--detect_every=2", inputs=[write_video(Path("cuts.mp4"), images)])
+    assert "sparse" not in caplog.text

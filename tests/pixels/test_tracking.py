@@ -61,6 +61,25 @@ def test_offline_a_box_is_carried_back_before_its_first_pass():
     assert shown(smooth(causal), truth)[0][1:].min() > 0.75
 
 
+def test_offline_the_boxes_of_a_new_shot_are_carried_back_to_the_cut():
+    truth = [(10, 20, 40, 50), (60, 20, 90, 50), (110, 60, 140, 90)]
+    images = [draw([], background=1)] * 2 + [draw(truth)] * 4
+
+    def all_or_none(image):
+        count = 3 * (image.max() > 140)
+        return truth[:count], [0.98] * count, [0] * count
+
+    smoothed = smooth(run(images, every=5, function=all_or_none)[0])
+    assert np.sum(smoothed.scores >= 0.7, axis=1).tolist() == [0, 0, 3, 3, 3, 3]
+
+
+def test_offline_the_pixels_hold_a_box_for_as_long_as_they_do_causally():
+    box = (70, 40, 100, 80)
+    causal = run([draw([box])] * 22 + [draw([box], background=1)] * 2, every=50)[0]
+    for detections in (causal, smooth(causal)):
+        assert (shown(detections, [box] * 24)[0] > 0.9).tolist() == [True] * 22 + [False] * 2
+
+
 @pytest.mark.parametrize("speed", [3, 5, 8])
 def test_a_still_object_is_not_dragged_off_by_one_that_hides_it(speed):
     still = (70, 40, 100, 80)

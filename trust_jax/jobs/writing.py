@@ -136,7 +136,7 @@ class Writer:
 def noting_sparse_passes(steps: Iterable[Step], run: DetectManifest) -> Iterator[Step]:
     """Warns once if, after skipped frames, passes find few objects where their tracks had gone."""
     before: Any = None
-    shown, foreseen, has_warned = 0, 0, False
+    shown, foreseen, has_warned, is_new_shot = 0, 0, False, False
 
     def warn(least: int) -> bool:
         if is_sparse := shown >= least and foreseen < _MIN_FORESEEN * shown:
@@ -150,14 +150,15 @@ def noting_sparse_passes(steps: Iterable[Step], run: DetectManifest) -> Iterator
 
     for step in steps:
         now: Any = step.detections
-        if before and step.unadapted.observed and now.trace and not has_warned:
+        is_new_shot |= bool(now.trace and now.trace.motion and now.trace.motion.cut)
+        if before and step.unadapted.observed and now.trace and not (has_warned or is_new_shot):
             ours, theirs = now.valid & (now.scores >= run.threshold), before.valid
             overlap = boxes.iou(now.boxes[ours, None], before.boxes[theirs])
             is_same = now.track_ids[ours, None] == before.track_ids[theirs]
             shown += ours.sum()
             foreseen += (is_same & (overlap > _FORESEEN_IOU)).any(axis=1).sum()
             has_warned = warn(least=200)
-        before = None if step.unadapted.observed else now
+        before, is_new_shot = (None, False) if step.unadapted.observed else (now, is_new_shot)
         yield step
     if not has_warned:
         warn(least=5)

@@ -57,7 +57,7 @@ def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spreads: A
     times = jnp.cumsum(frames.interval) + _SHOT_SECONDS * shot
     before, after = _missed_for(seen, frames.observed, times)
     gap, one_sided = jnp.minimum(before, after), jnp.isinf(before + after)
-    placed, left_out = _smooth_boxes(tracks, frames, times, gap)
+    placed, left_out, is_held = _smooth_boxes(tracks, frames, times, gap)
     inside = boxes.share_inside(placed, frames.image_size[:, None])
 
     mirrored = None if frames.mirrored is None else frames.mirrored[:, None]
@@ -91,15 +91,18 @@ def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spreads: A
         extended, settings["confident_score"] * scale.fading(gap, _REACH_SECONDS), 1
     )
 
-    elapsed = jnp.minimum(*_missed_for(seen, jnp.ones_like(frames.observed), times))
-    filled = (inside > 0) & (elapsed <= jnp.where(one_sided, MAX_REACH_SECONDS, _LONG_SECONDS))
+    since, until = _missed_for(seen, jnp.ones_like(frames.observed), times)
+    is_near = jnp.minimum(since, until) <= jnp.where(one_sided, MAX_REACH_SECONDS, _LONG_SECONDS)
+    # As in the causal pass, the pixels may carry a box until the next pass or cut.
+    is_carried = is_held & (before == 0) & (since < _SHOT_SECONDS)
+    filled = (inside > 0) & (is_near | is_carried)
     return Paths(placed, jnp.where(seen | filled, scores, 0), probs)
 
 
 def _smooth_boxes(
     tracks: Paths, frames: Trace, times: Float[Array, " frames"], gap: PerTrack
-) -> tuple[boxes.Boxes, boxes.Boxes]:
-    """Returns the smoothed and the leave-one-out boxes, compensating for camera motion."""
+) -> tuple[boxes.Boxes, boxes.Boxes, Bool[Array, "frames tracks"]]:
+    """Returns the smoothed and the leave-one-out boxes, and where the pixels hold on to them."""
     zoom, offset = (x[:, None] for x in camera(frames))
     usual = two_sided_mean(tracks.scores, tracks.scores > 0, times, 0.5).mean
     noise = measurement_noise(tracks.scores, usual)
@@ -110,23 +113,25 @@ def _smooth_boxes(
         path, left_out = (boxes.from_coordinates(each) * zoom + offset for each in paths)
         return path, left_out
 
+    unsteered = *smoothed(None), jnp.zeros(gap.shape, bool)
     if frames.motion is None:
-        return smoothed(None)
+        return unsteered
 
     ahead = functools.partial(jnp.roll, shift=-1, axis=0)  # Frame t + 1 has the flow out of t.
     motion = jax.vmap(flow.sound)(jax.tree.map(ahead, frames.motion))
     sizes, seconds = jnp.maximum(frames.image_size, 1), ahead(frames.interval.at[0].set(0))
 
-    def steered(_: Array, paths: tuple[boxes.Boxes, ...]) -> tuple[boxes.Boxes, boxes.Boxes]:
+    def steered(_: Array, paths: tuple[Array, ...]) -> tuple[Array, Array, Array]:
         """Smooths again, with the flow along the paths so far."""
         own = jax.vmap(flow.of_boxes)(motion, sizes, before := paths[0])
         after = boxes.from_coordinates(boxes.to_coordinates(before) + own.change)
         after *= jnp.tile(ahead(sizes) / sizes, 2)[:, None]
         change = boxes.to_coordinates((after - ahead(offset)) / ahead(zoom))
         change -= boxes.to_coordinates((before - offset) / zoom)
-        return smoothed(flow.steering(change, own.noise, seconds[:, None], gap))
+        is_held = jnp.roll(1 - own.quality <= flow.ADRIFT, 1, axis=0)
+        return *smoothed(flow.steering(change, own.noise, seconds[:, None], gap)), is_held
 
-    return jax.lax.fori_loop(0, _FLOW_ROUNDS, steered, smoothed(None))
+    return jax.lax.fori_loop(0, _FLOW_ROUNDS, steered, unsteered)
 
 
 def _missed_for(

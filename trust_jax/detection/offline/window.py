@@ -184,7 +184,9 @@ def _smoothed_paths(found: Boxes, trace: Any, settings: dict[str, Any]) -> list[
     """Returns the frame, track, row of `found` or UNMATCHED, box, score and classes of each."""
     times = np.cumsum(trace.interval)
     first = found.per_track(np.minimum, times[found.frame], np.inf) - MAX_REACH_SECONDS
-    last = found.per_track(np.maximum, times[found.frame]) + MAX_REACH_SECONDS
+    last = found.per_track(np.maximum, times[found.frame])
+    passes = np.r_[times[trace.observed], np.inf]  # The pixels may carry a box on to the next.
+    last = np.maximum(last + MAX_REACH_SECONDS, passes[np.searchsorted(passes, last, "right")])
     tracks = np.flatnonzero((first <= times[_END - 1]) & (last >= times[PAST]))
     # Tracks of like total score go together, as a group shares its prior over the motion models.
     tracks = tracks[np.argsort(-found.per_track(np.add, found.score)[tracks], kind="stable")]

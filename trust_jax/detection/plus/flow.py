@@ -20,6 +20,9 @@ Points = Float[Array, "2 *points"]
 CELL_CENTRES: Any = ((np.indices(MOTION_GRID).T + 0.5) / MOTION_GRID).T[::-1].astype(np.float32)
 """The x and the y of each cell, in image widths and heights."""
 
+ADRIFT = 0.95
+"""Above this `1 - BoxMotion.quality`, the pixels do not hold on to a box."""
+
 # A box is sampled in its middle half, since its corners are mostly background.
 _IN_BOX: Any = np.mgrid[-0.25:0.25:5j, -0.25:0.25:5j].astype(np.float32).reshape(2, -1, 1)
 _CAMERA_CELLS = np.s_[1::3, 1::3]

@@ -151,6 +151,7 @@ def _step(
     )
     ended = cut.certain | (cut.possible & expected & ~continued & (matched != UNMATCHED))
     new_shot = cut.possible | (clock.interval > settings.track_seconds) | (slots.next_key == 0)
+    was_empty = ~slots.live.any()
     slots, matched = slots.without(ended), jnp.where(ended, UNMATCHED, matched)
     slots, found, tracks = slots.update(
         found, context, matched, _may_start(slots, offered, matched)
@@ -165,7 +166,7 @@ def _step(
         stride=jnp.where(tracks.born, 0, stride), continuity=cut.continuity, image_size=size
     )
     filtered = boxes.from_coordinates(state.motion.position)
-    is_adrift = clock.is_stale(_MAX_BLIND_SECONDS) & (lost > 0.95)
+    is_adrift = clock.is_stale(_MAX_BLIND_SECONDS) & (lost > flow.ADRIFT)
     fit = TrackFit(
         # A new track had no prediction. That counts against it, except at the start of a shot.
         overlap=jnp.where(tracks.born, new_shot, overlap),
@@ -174,11 +175,13 @@ def _step(
         gone=cut.possible | jnp.where(clock.observed, _has_left(state, filtered), is_adrift),
         class_probs=to_simplex(state.votes),
     )
+    # After a cut between two passes, the next finds only new objects. That is no second cut.
+    is_same_shot = context.frame.motion is not None and was_empty & (clock.skipped > 0)
     trace = tracks.trace._replace(
         camera_zoom=jnp.log(zoom * resized * (1 + camera.growth)),
         # The trace has no roll, so it takes the shift that the roll gives the image's centre.
         camera_shift=shift + zoom * camera.without_growth().at(size / 2),
-        cut=cut.possible,
+        cut=jnp.where(is_same_shot, cut.certain, cut.possible),
         # Half precision halves what the offline pass holds, and is all that was measured.
         motion=jax.tree.map(_halved, context.frame.motion),
         mirrored=context.frame.mirrored,
