@@ -36,6 +36,7 @@ def test_a_recording_with_views_replays_as_the_video_streams(cli, detect, detect
     detect(inputs=["r.npz"], out="replay")
     assert_same("out", "replay")
     assert "needs plain frames" in detect("--method=vanilla", inputs=["r.npz"], out="v", status=1)
+    assert "only its mirrored" in detect("--detect_every=2", inputs=["r.npz"], out="v", status=1)
 
 
 @pytest.mark.parametrize("flags", [("--detect_every=auto",), ("--offline",)])

@@ -99,6 +99,12 @@ def test_bad_options_are_refused(videos, options, message):
         search(videos, Options(**options))
 
 
+def test_a_method_that_needs_plain_frames_is_not_tuned_on_views(videos):
+    np.savez(videos[0].path, **dict(np.load(videos[0].path)) | {"views": True})
+    with pytest.raises(InputError, match="needs plain frames"):
+        search(videos, Options(method="tracking"))
+
+
 def test_an_existing_file_is_kept(videos, tmp_path):
     (mine := tmp_path / "mine.json").write_text("{}")
     for out, message in (mine, "--overwrite"), (videos[0].path, "one of the inputs"):

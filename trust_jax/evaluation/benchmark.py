@@ -19,7 +19,7 @@ from trust_jax.evaluation.batched import replay_many
 from trust_jax.evaluation.report import VideoResult
 from trust_jax.evaluation.tracking import ShownCounts, count_shown, count_tracks, pooled_tracking
 from trust_jax.runs.results import BoxTable
-from trust_jax.types import Adapter, DetectorSpec
+from trust_jax.types import Adapter, DetectorSpec, Origin
 
 METRICS = ("map50", "map")
 """The last axis of what `Benchmark.sweep` returns by default. It can also give "f1" and "hota"."""
@@ -36,7 +36,7 @@ class Benchmark:
 
     Attributes:
         videos: As given.
-        specs: Each video's detector.
+        specs, origins: Each video's detector, and how it was run.
     """
 
     def __init__(
@@ -50,6 +50,7 @@ class Benchmark:
             raise InputError("A benchmark needs at least one labelled recording.")
         self.videos = list(videos)
         self.specs: list[DetectorSpec] = []
+        self.origins: list[Origin] = []
         self._lanes_per_device = lanes_per_device
         self._scorers: list[Scorer] = []
         self._kept: dict[int, Recording] = {}  # So that small sets are decompressed only once.
@@ -66,6 +67,7 @@ class Benchmark:
             except InputError as error:
                 raise InputError(f"{video.path}: {error}") from None
             self.specs.append(recording.spec)
+            self.origins.append(recording.origin)
             self._scorers.append(Scorer(alignment))
             if (size := sum(rows.nbytes for rows in recording.rows.values())) <= room:
                 self._kept[index], room = recording, room - size

@@ -4,14 +4,15 @@ import dataclasses
 from typing import Any
 
 from trust_jax.data.score_scale import SCALES
-from trust_jax.detection.methods import make_adapter
+from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.score_scale import with_stream_scale
 from trust_jax.detection.settings import settings_of, with_settings
+from trust_jax.errors import InputError
 from trust_jax.options import DetectOptions
 from trust_jax.runs.folder import RunFolder
 from trust_jax.runs.manifest import DetectManifest
 from trust_jax.settings import upgraded_settings
-from trust_jax.types import Adapter, DetectorSpec, ScoreScale
+from trust_jax.types import Adapter, DetectorSpec, Origin, ScoreScale
 
 
 def start_adapter(
@@ -33,6 +34,15 @@ def start_adapter(
     step = _adapter(options, spec, kept).step
     adapter = with_stream_scale(Adapter(lambda x: _adapter(options, x, kept).init(x), step))
     return adapter, adapter.init(spec)
+
+
+def check_views(method: str | Adapter, origin: Origin, recording: object) -> None:
+    """Refuses a recording with views to a method that would take them for plain frames."""
+    if origin.views and isinstance(method, str) and not METHODS[method].follows_pixels:
+        raise InputError(
+            f"{recording} was recorded with --views, and {method} needs plain frames. "
+            "Record the video again without."
+        )
 
 
 def _adapter(options: DetectOptions, spec: DetectorSpec, earlier: DetectManifest | None) -> Adapter:

@@ -22,6 +22,7 @@ from trust_jax.detection.replay import chunk_length, pad_chunk, replay, scan_chu
 from trust_jax.detection.settings import settings_of
 from trust_jax.errors import InputError
 from trust_jax.iterators import prefetch
+from trust_jax.jobs.adapters import check_views
 from trust_jax.jobs.live import Adapted, run_live
 from trust_jax.jobs.passes import Found, Planner, Shot, run_detector, shots
 from trust_jax.jobs.signals import between_frames
@@ -157,11 +158,15 @@ class Replay:
                     f"{path} was recorded {'with' if made else 'without'} --{name}, and a replay "
                     "cannot change that. Record the video again."
                 )
-        is_named = isinstance(options.method, str)
-        if recording.origin.views and is_named and not METHODS[options.method].follows_pixels:
+        check_views(options.method, recording.origin, path)
+        every = f"detect_every={options.detect_every}"
+        if recording.origin.views and every not in (
+            "detect_every=1",
+            *recording.origin.edits.split(),
+        ):
             raise InputError(
-                f"{path} was recorded with --views, and {options.method} needs plain frames. "
-                "Record the video again without."
+                f"{path} was recorded with --views, so --{every} could leave only its mirrored "
+                "passes. Give that flag to record instead."
             )
         self.video_fingerprint = None
         if options.video:

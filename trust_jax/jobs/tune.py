@@ -20,6 +20,7 @@ from trust_jax.evaluation.benchmark import METRICS, Benchmark
 from trust_jax.evaluation.bootstrap import Interval, paired_interval
 from trust_jax.evaluation.report import TITLES, markdown
 from trust_jax.iterators import progress
+from trust_jax.jobs.adapters import check_views
 from trust_jax.options import TuneOptions
 from trust_jax.runs.folder import check_not_part_of_run
 from trust_jax.types import Adapter, Location
@@ -91,8 +92,10 @@ def search(videos: Sequence[LabelledRecording], options: TuneOptions) -> Tuned:
     """Searches on some of the videos, and checks the best settings on the others."""
     searched, held_out = (Benchmark(part, options.class_map) for part in split(videos, options))
     specs = searched.specs + held_out.specs
-    for video, spec in zip(searched.videos + held_out.videos, specs, strict=True):
-        settings_file.check_score_scale(options.settings, spec.score_scale, video.path)
+    for part in searched, held_out:
+        for video, spec, origin in zip(part.videos, part.specs, part.origins, strict=True):
+            settings_file.check_score_scale(options.settings, spec.score_scale, video.path)
+            check_views(options.method, origin, video.path)
     changes, before, after = _search(searched, options)
     checked = _compare(held_out, *_scores(held_out, [{}, changes], options))
     kept = options.settings | changes if checked.gain.mean >= 0 else options.settings
