@@ -37,6 +37,12 @@ def _within(kind: type, low: float, high: float = _MAX_COUNT) -> Parser:
     return parse
 
 
+def _count_or_auto(value: Any) -> int | str:
+    if value != "auto" and not str(value).isdecimal():
+        raise ValueError("it must be auto or a whole number from 1")
+    return value if value == "auto" else _within(int, 1)(value)
+
+
 def _one_of(names: Sequence[str] | str, help: str, default: str | None = None) -> Any:
     """Declares a choice among `names`, or among the keys of the registry "module:NAME"."""
 
@@ -163,7 +169,7 @@ class FootageOptions(DetectorOptions, RunOptions):
     )
     detect_every: Any = flag(
         "Run the detector on every K-th frame only, or with auto where the pixels call for it.",
-        lambda value: value if value == "auto" else _within(int, 1)(value),
+        _count_or_auto,
         1,
     )
     motion: bool | None = flag("Measure how the pixels move. Default: if it is of use.", bool)

@@ -103,6 +103,10 @@ def test_footage_that_does_not_fit_is_refused_before_anything_is_written(cli, de
         assert cause in detect(flag, inputs=inputs, status=1) and not Path("out").exists()
 
 
+def test_a_misspelt_auto_is_explained(detect):
+    assert "must be auto or" in detect("--detect_every=Auto", status=2)
+
+
 def test_a_run_says_when_its_passes_are_too_sparse(detect, caplog):
     images = np.zeros((24, 120, 160, 3), np.uint8)
     for image, x in zip(images, np.random.default_rng(0).integers(140, size=24), strict=True):
