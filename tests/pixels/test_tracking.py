@@ -117,6 +117,11 @@ def test_views_alternate_with_plain_passes():
     assert set(frames.view[2::2]) == {1, 3, 5}
 
 
+def test_a_night_gets_no_contrast():
+    nights = [np.where(image > 140, image, image // 4) for image in (draw([x]) for x in zigzag(9))]
+    assert set(run(nights)[1].view) == {0, 1, 3}
+
+
 def test_a_name_that_depends_on_left_and_right_is_never_mirrored():
     def by_side(image):
         boxes, scores, _ = detector(image)

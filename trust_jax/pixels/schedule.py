@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 from trust_jax.detection import boxes
 from trust_jax.detection.plus import flow
 from trust_jax.filters.arrays import TINY
-from trust_jax.pixels.views import is_hazy
+from trust_jax.pixels.views import is_dark, is_hazy
 from trust_jax.types import FrameOutputs, Image, PixelMotion, View
 
 _BOXES = 32
@@ -85,6 +85,8 @@ class Schedule(NamedTuple):
             return View.CONTRAST if is_alone and is_hazy(image) else View.PLAIN
         rests = zip(_TRAITS, self.resting_until, strict=True)
         active = [trait for trait, end in rests if end <= self.passes]
+        if View.CONTRAST in active and is_dark(image):
+            active.remove(View.CONTRAST)
         if View.MIRRORED not in active:  # Places may matter to this detector, so no crop either.
             return View.CONTRAST if View.CONTRAST in active else View.PLAIN
         is_untried = self.harm[0] < 0  # The mirror goes first alone, to take its own blame.

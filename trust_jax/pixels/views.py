@@ -12,16 +12,25 @@ from trust_jax.types import FrameOutputs, Image, View
 
 # A crop scales and shifts the image. Shrinking it inside a border would throw DETR's boxes off.
 _CROP_SIDE, _CROP_CORNER = 0.95, np.array([0.02, 0.03])
-_HAZE_BLACK, _HAZE_MEDIAN, _HAZE_DETAIL = 20, 60, 6.5  # In grey levels.
+_DARK_MEDIAN, _HAZE_BLACK, _HAZE_MEDIAN, _HAZE_DETAIL = 30, 20, 60, 6.5  # In grey levels.
+
+
+def is_dark(image: Image) -> bool:
+    """Whether it shows a night, in which more contrast makes a detector worse at people."""
+    return bool(np.median(_thumbnail(image)) < _DARK_MEDIAN)
 
 
 def is_hazy(image: Image) -> bool:
     """Whether the image is light, and has neither black nor much detail, as in fog or rain."""
-    grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
-    grey = cv2.resize(grey, (256, 192), interpolation=cv2.INTER_AREA)
+    grey = _thumbnail(image)
     black, median = np.quantile(grey.astype(np.float32), [0.02, 0.5])
     detail = np.abs(grey - cv2.boxFilter(grey, cv2.CV_32F, (9, 9))).mean()
     return bool(black > _HAZE_BLACK and median > _HAZE_MEDIAN and detail < _HAZE_DETAIL)
+
+
+def _thumbnail(image: Image) -> np.ndarray:
+    grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
+    return cv2.resize(grey, (256, 192), interpolation=cv2.INTER_AREA)
 
 
 def show(image: Image, view: View) -> Image:
