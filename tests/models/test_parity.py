@@ -87,7 +87,7 @@ def test_bfloat16_is_close_and_answers_in_float32(checkpoint, image, shape, clas
     expected = ReferenceDetector(checkpoint(shape), classes)(image)
     outputs = load_detector(checkpoint(shape), classes, dtype="bfloat16")(image)
 
-    assert {field.dtype.name for field in outputs} == {"float32", "bool"}
+    assert {field.dtype.name for field in jax.tree.leaves(outputs)} == {"float32", "bool"}
     # The median, because rounding may swap two of Grounding DINO's nearly tied proposals.
     assert 1e-5 < np.median(abs(outputs.scores - expected.scores)) < 0.01
     assert np.median(abs(outputs.boxes - expected.boxes)) < 0.5

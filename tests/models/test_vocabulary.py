@@ -90,7 +90,7 @@ def test_1203_classes_through_the_default_method(lvis_sized, image):
         state, found = adapter.step(state, outputs)
 
     assert outputs.class_probs.shape == (20, 1203) and outputs.class_embeddings.shape == (1203, 64)
-    assert all(np.isfinite(field).all() for field in outputs._replace(time=0))
+    assert all(np.isfinite(field).all() for field in jax.tree.leaves(outputs._replace(time=0)))
     tracked = np.flatnonzero(found.valid & (found.track_ids >= 0))
     assert len(tracked) and np.isfinite(found.class_probs[tracked]).all()
     np.testing.assert_array_equal(found.labels[0], outputs.class_probs[0].argmax())
