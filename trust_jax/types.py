@@ -128,19 +128,22 @@ class PixelMotion(NamedTuple):
         flow: How far each cell of the earlier image moved, in image widths and heights.
         mismatch: How badly that explains the cell: from 0 for perfectly, to 1 for not at all.
         textured: Whether there is any detail near the cell. Without, its flow says nothing.
+        colour: The mean RGB of each cell of the later image.
         cut: Whether the two images show different scenes.
     """
 
     flow: Float[Array, "48 64 2"]
     mismatch: Float[Array, "48 64"]
     textured: Bool[Array, "48 64"]
+    colour: UInt8[Array, "48 64 3"]
     cut: Bool[Array, ""]
 
     @classmethod
     def unknown(cls) -> "PixelMotion":
         """Says nothing, as for a video's first image."""
         flow, mismatch = np.zeros((*MOTION_GRID, 2), np.float16), np.ones(MOTION_GRID, np.float16)
-        return cls._make((flow, mismatch, np.zeros(MOTION_GRID, bool), np.False_))
+        blank = np.zeros(MOTION_GRID, bool), np.zeros((*MOTION_GRID, 3), np.uint8)
+        return cls._make((flow, mismatch, *blank, np.False_))
 
 
 class View(enum.IntFlag):

@@ -88,6 +88,24 @@ def test_a_still_object_is_not_dragged_off_by_one_that_hides_it(speed):
     assert overlap[0] > 0.9 < overlap[-1] and ids[0] == ids[-1]
 
 
+def test_colour_tells_apart_two_objects_that_swap_unseen():
+    left, right = (50, 30, 90, 90), (70, 30, 110, 90)
+    for has_colour in (True, False):
+        state, ids = ADAPTER.init(Detector(detector).spec), []
+        for index, (red, green) in enumerate([(left, right)] * 2 + [(right, left)]):
+            outputs = Detector(lambda _, boxes=(red, green): (boxes, [0.98] * 2, [0, 0]))(
+                draw([]), index / 2
+            )
+            colour = np.zeros((48, 64, 3), np.uint8)
+            for channel, box in enumerate((red, green)):
+                middle = (box[0] + box[2]) // 5
+                colour[:, middle - 3 : middle + 3, channel] = 255 * has_colour
+            motion = PixelMotion.unknown()._replace(colour=colour)
+            state, found = ADAPTER.step(state, outputs._replace(motion=motion, view=np.int8(0)))
+            ids.append(found.track_ids[:2].tolist())
+        assert ids == [[0, 1], [0, 1], [0, 1] if has_colour else [1, 0]]
+
+
 def test_no_id_passes_a_cut_to_a_like_box_in_a_like_place():
     box = (70, 40, 100, 80)
     images = [draw([box], background=index // 4) for index in range(8)]

@@ -137,13 +137,22 @@ def test_version_1_moments_are_divided_among_large_tensors(old, monkeypatch):
         start += weight.size
 
 
-def test_today_s_keys_are_those_of_version_3(tmp_path):
+def test_version_3_keeps_everything_and_knows_no_colours(tmp_path):
+    state = load_state(FOLDER / "version_3.npz", make_adapter(max_tracks=16).init(SPEC))
+    save_state(tmp_path / "s.npz", state)
+    before, after = np.load(FOLDER / "version_3.npz"), np.load(tmp_path / "s.npz")
+    assert before["state/layers/plus_rescoring/next_id"] > 3
+    for key in set(after) - {"state_version"}:
+        np.testing.assert_array_equal(after[key], 0 if "/colour/" in key else before[key])
+
+
+def test_today_s_keys_are_those_of_version_4(tmp_path):
     """A renamed field or layer would orphan users' files. It needs a migration, not a new list."""
     keys = set()
     for name in METHODS:
         save_state(tmp_path / "s.npz", adapter_of(name).init(SPEC))
         keys |= set(np.load(tmp_path / "s.npz"))
-    assert sorted(keys) == (FOLDER / "keys_of_version_3.txt").read_text().split()
+    assert sorted(keys) == (FOLDER / "keys_of_version_4.txt").read_text().split()
 
 
 def test_an_offline_checkpoint_keeps_its_tracks_and_ids(tmp_path):

@@ -1,6 +1,7 @@
 """Measures the optical flow between consecutive images, and how far it explains them."""
 
 import math
+from typing import Any
 
 import cv2
 import numpy as np
@@ -31,8 +32,10 @@ class MotionMeter:
     def __call__(self, image: Image) -> PixelMotion:
         check_image(image)
         before, self._previous = self._previous, _working_copy(image)
+        stride = max(min(image.shape[:2]) // 192, 1)  # Four samples a side suffice for a cell.
+        colour: Any = _per_cell(image[::stride, ::stride])
         if before is None:
-            return PixelMotion.unknown()
+            return PixelMotion.unknown()._replace(colour=colour)
         height, width = self._previous.shape
         before = cv2.resize(before, (width, height))  # The video may change its shape.
         flow = self._flow.calc(before, self._previous, None)  # type: ignore[call-overload]
@@ -64,7 +67,7 @@ class MotionMeter:
         # float16 is what a recording stores, so that a replay sees the same.
         flow = _per_cell(flow) / (width, height)
         return PixelMotion._make(
-            (flow.astype("f2"), mismatch.astype("f2"), textured, np.bool_(cut))
+            (flow.astype("f2"), mismatch.astype("f2"), textured, colour, np.bool_(cut))
         )
 
 

@@ -130,6 +130,14 @@ def state(stored: Mapping[str, Any], version: int, expected: Mapping[str, Any]) 
     return parts
 
 
+def with_colours(
+    stored: dict[str, Any], version: int, expected: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Before version 4, trust_plus's tracks had no colours. A weight of 0 says that."""
+    names = [name for name in expected if version < 4 and "/plus_tracker/colour/" in name]
+    return stored | {name: np.zeros(expected[name].shape, np.float32) for name in names}
+
+
 def _detection_static(static: Iterator[str]) -> dict[str, Any]:
     """The list has the names of a method's groups of settings, and then each group's values."""
     groups = []

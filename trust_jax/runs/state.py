@@ -23,7 +23,7 @@ from trust_jax.settings import Settings, upgraded_settings
 
 State = TypeVar("State")
 
-VERSION = 3
+VERSION = 4
 
 
 def save_state(path: str | os.PathLike, state: Any) -> None:
@@ -66,7 +66,7 @@ def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -
     parts, structure = _flatten(like)
     expected = {_key(place): part for place, part in parts}
     try:
-        if version < VERSION:
+        if version < 3:
             old = {f"state{jax.tree_util.keystr(place)}": part for place, part in parts}
             keys = dict(zip(old, expected, strict=True))
             stored = {keys.get(k, k): v for k, v in migrate.state(stored, version, old).items()}
@@ -75,7 +75,7 @@ def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -
     except (LookupError, TypeError, json.JSONDecodeError) as error:
         raise InputError(f"{path} is damaged: its settings cannot be read.") from error
 
-    _check_same(path, stored, expected)
+    _check_same(path, stored := migrate.with_colours(stored, version, expected), expected)
     return jax.tree.unflatten(structure, [_load(path, stored[k], expected[k]) for k in expected])
 
 

@@ -65,12 +65,15 @@ class BoxMotion(NamedTuple):
 
 def sound(motion: PixelMotion) -> PixelMotion:
     """In float32. A cell with a malformed value counts as unexplained, as do all at a cut."""
-    shapes = [(*MOTION_GRID, 2), MOTION_GRID, MOTION_GRID, ()]
+    shapes = [(*MOTION_GRID, 2), MOTION_GRID, MOTION_GRID, (*MOTION_GRID, 3), ()]
     chex.assert_shape(list(motion), shapes, exception_type=InputError)
-    flow, mismatch, textured, cut = (jnp.asarray(field, jnp.float32) for field in motion)
+    flow, mismatch, textured, colour, cut = (jnp.asarray(field, jnp.float32) for field in motion)
+    colour = jnp.nan_to_num(colour).clip(0, 255).astype(jnp.uint8)
     is_sound = (cut == 0) & jnp.all(jnp.abs(flow) <= 1, axis=-1) & (mismatch >= 0)
     mismatch = jnp.where(is_sound, jnp.minimum(mismatch, 1), 1)
-    return PixelMotion(jnp.where(is_sound[..., None], flow, 0), mismatch, textured > 0, cut > 0)
+    return PixelMotion(
+        jnp.where(is_sound[..., None], flow, 0), mismatch, textured > 0, colour, cut > 0
+    )
 
 
 def camera_trust(motion: PixelMotion) -> Float[Array, ""]:

@@ -15,7 +15,7 @@ from trust_jax.detection import boxes
 from trust_jax.detection.frames import UNKNOWN_SIDE
 from trust_jax.detection.info import Candidates, Tracks
 from trust_jax.detection.layer import Context, Layer
-from trust_jax.detection.plus import camera_motion, flow
+from trust_jax.detection.plus import appearance, camera_motion, flow
 from trust_jax.detection.plus.matching import MatchModel, logit_change
 from trust_jax.detection.plus.scores import CeilingSettings, class_votes, to_logit
 from trust_jax.detection.slots import Slots, SlotSettings
@@ -72,6 +72,7 @@ class PlusTrackerState(NamedTuple):
     logit: Float[Array, " tracks"]  # Of the last few scores.
     votes: Float[Array, "tracks classes"]
     stride: Float[Array, " tracks"]  # The longest of its last few steps, in box sizes.
+    colour: RunningMean
     continuity: Float[Array, ""]
     image_size: Float[Array, " 2"]  # The last observed frame's; 0 before any.
 
@@ -103,6 +104,7 @@ def _init(spec: DetectorSpec, settings: PlusTrackerSettings) -> PlusTrackerState
         logit=zeros,
         votes=jnp.zeros((settings.max_tracks, spec.num_classes)),
         stride=zeros,
+        colour=RunningMean(jnp.zeros((6, settings.max_tracks)), zeros),
         continuity=jnp.array(camera_motion.FIRST_CONTINUITY),
         image_size=jnp.zeros(2),
     )
@@ -141,7 +143,11 @@ def _step(
     known = known._replace(boxes=zoom * known.boxes + jnp.tile(shift, 2))
     stride = jnp.maximum(jnp.hypot(*speed[:2]) * clock.observed_interval, 0.7 * state.stride)
     leap = expected * jnp.where(slots.hits < 2, _FIRST_LEAP, 1 + _LEAP_STRIDES * stride)
-    matched = assign(_gains(known, slots, variance, leap, offered, settings))
+    pixels, bias = context.frame.motion, jnp.asarray(settings.match_bias)
+    if pixels:
+        colours = appearance.colours(pixels, size, offered.boxes)
+        bias += appearance.gain(state.colour, colours)
+    matched = assign(_gains(known, slots, variance, leap, offered, bias))
 
     # End tracks at a cut. Some clutter always matches, so only a partner of like strength counts.
     continued = take(offered.strength, matched) > strength / 3
@@ -165,6 +171,11 @@ def _step(
     state = _update(state._replace(slots=slots, motion=motion), own, tracks, context)._replace(
         stride=jnp.where(tracks.born, 0, stride), continuity=cut.continuity, image_size=size
     )
+    if pixels:
+        fading = tracks.seen * clock.observed_interval / appearance.MEMORY_SECONDS
+        seen = take(colours.T, tracks.candidates).T
+        kept = ~tracks.born * jnp.exp(-jnp.minimum(fading, 0.25))  # One sparse pass is not all.
+        state = state._replace(colour=state.colour.add(seen, own.strength * seen.any(0), kept))
     filtered = boxes.from_coordinates(state.motion.position)
     is_adrift = clock.is_stale(_MAX_BLIND_SECONDS) & (lost > flow.ADRIFT)
     fit = TrackFit(
@@ -254,7 +265,7 @@ def _gains(
     variance: Float[Array, "4 tracks"],
     leap: Float[Array, " tracks"],
     offered: _Boxes,
-    settings: PlusTrackerSettings,
+    bias: Float[Array, "*#matches"],
 ) -> Float[Array, "tracks candidates"]:
     """What each match is worth. `leap` is how far each track may have jumped, in box sizes."""
     track, idle = jax.tree.map(lambda field: field[:, None], (known, slots.idle))
@@ -264,7 +275,7 @@ def _gains(
     same_class = einsum("tk,ck->tc", known.class_probs, offered.class_probs)
     change = logit_change(track.logit, offered.logit) / (1 + _LOGIT_FADING * idle)
     gain = MODEL.gain(squares, variance[..., None], overlap, change, same_class)
-    gain += settings.match_bias + _STRENGTH_WEIGHT * jnp.log(offered.strength + _FAINT)
+    gain += bias + _STRENGTH_WEIGHT * jnp.log(offered.strength + _FAINT)
 
     # A label may flicker in place. Elsewhere, or after a gap, another class is another object.
     gain = jnp.where((same_class < 0.1) & (overlap < 0.6 + 0.4 * idle), 0, gain)
