@@ -35,8 +35,10 @@ def _torch_network(folder: Path, image: np.ndarray) -> tuple[Any, Any]:
     text = {} if peer.is_detr else dict(peer.text)
     if text:  # ONNX has no operators for the prompt's masks, which are constants anyway.
         name = "generate_masks_with_special_tokens_and_transfer_map"
-        masks = getattr(modeling, name)(text["input_ids"])
-        mock.patch.object(modeling, name, lambda _: masks).start()
+        with mock.patch.object(modeling, name, wraps=getattr(modeling, name)) as spy:
+            peer(image[:64, :512])
+        masks = getattr(modeling, name)(*spy.call_args.args, **spy.call_args.kwargs)
+        mock.patch.object(modeling, name, return_value=masks).start()
 
     class Module(torch.nn.Module):
         def __init__(self) -> None:
