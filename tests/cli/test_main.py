@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -63,6 +64,20 @@ def test_a_replay_imports_no_network_and_fills_the_compilation_cache(tmp_path, m
     assert process.returncode == 0 and "jax" in modules
     assert not modules & {"flax", "transformers", "torch"}
     assert list(tmp_path.rglob("trust-jax/xla/*scan_chunk*"))
+
+
+@pytest.mark.parametrize(
+    ("chosen", "expected"),
+    [
+        ({}, "false"),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, "true"),
+        ({"XLA_CLIENT_MEM_FRACTION": ".4"}, None),
+    ],
+)
+def test_a_command_does_not_reserve_the_gpu_unless_asked(cli, monkeypatch, chosen, expected):
+    monkeypatch.setattr(os, "environ", dict(chosen))
+    cli("--version")
+    assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == expected
 
 
 def test_an_unknown_command_gets_the_nearest(cli):

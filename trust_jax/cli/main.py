@@ -12,13 +12,13 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import platformdirs
 from absl.flags import Error, FlagValues, argparse_flags
 
 import trust_jax
 from trust_jax.cli import flags
 from trust_jax.cli.commands import COMMANDS
 from trust_jax.data.video.streams import without_secrets
+from trust_jax.environment import share_the_gpu, use_compilation_cache
 from trust_jax.errors import InputError, Interrupted, UsageError, unknown_name
 
 _HELP = {"-h", "-help", "--help"}
@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         use_compilation_cache()
+        share_the_gpu()
         command()
     except (Error, InputError, OSError, KeyboardInterrupt) as error:
         message, status = _explain(error)
@@ -91,13 +92,6 @@ def _show_help(arguments: list[str], values: FlagValues) -> None:
             inherited_absl_flags=values,
         )
     parser.parse_args(arguments)
-
-
-def use_compilation_cache() -> None:
-    """Keeps compiled programs in the user's cache folder. Call it before importing JAX."""
-    folder = platformdirs.user_cache_path("trust-jax", appauthor=False) / "xla"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def _explain(error: BaseException) -> tuple[str, int]:
