@@ -30,10 +30,11 @@ SPEC = DetectorSpec(("red", "grün", "blue"), 3, 4, SATURATING)
 class SquareDetector:
     """Query c boxes the bright pixels of channel c, and scores the box by their brightness."""
 
-    spec, origin = SPEC, Origin("squares", revision="first")
+    spec, origin, batch_size = SPEC, Origin("squares", revision="first"), 1
 
     def __init__(self, before_frame=lambda time: None):
         self.before_frame, self.times, self.devices = before_frame, [], set()
+        self.batches = []
 
     def prepare(self, image, time):
         boxes, scores = np.zeros((3, 4), np.float32), np.zeros(3, np.float32)
@@ -49,6 +50,10 @@ class SquareDetector:
         self.times.append(round(float(prepared[-1]), 3))
         self.devices |= jnp.asarray(prepared[0]).devices()
         return _infer(*prepared)
+
+    def infer_batch(self, frames):
+        self.batches.append([round(float(frame[-1]), 3) for frame in frames])
+        return jax.tree.map(lambda *rows: jnp.stack(rows), *map(self.infer, frames))
 
     def __call__(self, image, time):
         return self.infer(self.prepare(image, time))

@@ -62,7 +62,7 @@ def assert_lowers(program):
 def test_detectors(tmp_path, shape, dtype, tile_size):
     folder = write_random_checkpoint(tmp_path, shape)
     detector = load_detector(folder, ["car"], size=44, dtype=dtype, tile_size=tile_size)
-    assert_lowers(programs.detector_pass(detector, (100, 70)))
+    assert_lowers(programs.detector_pass(detector, (100, 70), batched=True))
 
 
 @pytest.mark.parametrize("method", methods.METHODS if EVERY_METHOD else DETECTION)

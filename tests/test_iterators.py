@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from trust_jax.iterators import prefetch
+from trust_jax.iterators import grouped, prefetch
 
 
 def test_it_works_ahead_but_only_so_far():
@@ -19,6 +19,13 @@ def test_it_works_ahead_but_only_so_far():
     assert next(stream) == 0
     assert far_enough.wait(60) and made == [0, 1, 2]
     assert list(stream) == list(range(1, 10))
+
+
+def test_a_group_that_an_error_cuts_short_comes_before_the_error():
+    stream = grouped((4 // item for item in (1, 2, 4, 0)), 2)
+    assert (next(stream), next(stream)) == ([4, 2], [1])
+    with pytest.raises(ZeroDivisionError):
+        next(stream)
 
 
 def test_an_error_comes_after_the_items_before_it():

@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from trust_jax.devices import computes_on_cpu
+
 
 def map_chunks(
     function: Callable[..., Array], *arrays: Array | np.ndarray, chunk_size: int
@@ -19,7 +21,7 @@ def map_chunks(
     cache. An accelerator is fastest with all rows at once.
     """
     rows = len(arrays[0])
-    if jax.default_backend() != "cpu" or rows <= chunk_size:
+    if not computes_on_cpu() or rows <= chunk_size:
         return function(*arrays)
     count = math.ceil(rows / chunk_size)
     size = math.ceil(rows / count)

@@ -1,4 +1,4 @@
-"""Wrappers for a long stream of work: computing it ahead, and showing its progress."""
+"""Wrappers for a long stream of work: computing it ahead, grouping it, and showing its progress."""
 
 import sys
 from collections import deque
@@ -33,6 +33,23 @@ def prefetch(items: Iterable[Item], depth: int = 2) -> Iterator[Item]:
             yield box.pop()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def grouped(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yields lists of `size` items, and then of the rest. An error follows the items before it."""
+    group: list[Item] = []
+    try:
+        for item in items:
+            group.append(item)
+            if len(group) == size:
+                yield group
+                group = []
+    except Exception:
+        if group:
+            yield group
+        raise
+    if group:
+        yield group
 
 
 def progress(

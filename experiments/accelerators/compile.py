@@ -87,9 +87,9 @@ def every_program(scratch: Path) -> Iterator[tuple[str, Callable[[], Program]]]:
         names = {"id2label": dict(enumerate(_CLASSES))} if shape == "detr" else {}
         return write_random_checkpoint(scratch / shape, shape, **names)
 
-    def detector(shape: str, dtype: str, tile_size: int | None = None) -> Program:
+    def detector(shape: str, dtype: str, batched: bool, tile_size: int | None = None) -> Program:
         loaded = load_detector(checkpoint(shape), _CLASSES, dtype=dtype, tile_size=tile_size)
-        return programs.detector_pass(loaded, (1280, 720))
+        return programs.detector_pass(loaded, (1280, 720), batched)
 
     def segmenter(shape: str, method: str) -> Program:
         return programs.segmentation_step(method, load_segmenter(checkpoint(shape)))
@@ -97,8 +97,9 @@ def every_program(scratch: Path) -> Iterator[tuple[str, Callable[[], Program]]]:
     networks = {"DETR": "detr", "Grounding DINO tiny": "tiny", "Grounding DINO base": "base"}
     for name, shape in (networks | {"MM-Grounding-DINO tiny": "mm-tiny"}).items():
         for dtype in "float32", "bfloat16":
-            yield f"{name}, {dtype}", functools.partial(detector, shape, dtype)
-    yield "DETR, float32, tiles", functools.partial(detector, "detr", "float32", 640)
+            yield f"{name}, {dtype}", functools.partial(detector, shape, dtype, False)
+            yield f"{name}, {dtype}, batch", functools.partial(detector, shape, dtype, True)
+    yield "DETR, float32, tiles", functools.partial(detector, "detr", "float32", False, 640)
     spec = DetectorSpec(_CLASSES, 900, 256, MODERATE)
     for method in methods.METHODS:
         yield f"Step, {method}", functools.partial(programs.detection_step, method, spec)

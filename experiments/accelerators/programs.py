@@ -33,9 +33,12 @@ def as_on_an_accelerator() -> contextlib.AbstractContextManager:
     return unittest.mock.patch.object(jax, "default_backend", lambda: "gpu")
 
 
-def detector_pass(detector: Detector, size: tuple[int, int]) -> Program:
+def detector_pass(detector: Detector, size: tuple[int, int], batched: bool = False) -> Program:
     frame = detector.prepare(np.zeros((*size[::-1], 3), np.uint8), 0)
-    return Program(detector._detect, (jax.tree.leaves(detector.network), frame))
+    parameters = jax.tree.leaves(detector.network)
+    if batched:
+        return Program(detector._detect_batch, (parameters, [frame] * detector.batch_size))
+    return Program(detector._detect, (parameters, frame))
 
 
 def detection_step(method: str, spec: DetectorSpec) -> Program:

@@ -2,12 +2,15 @@ import subprocess
 import sys
 import textwrap
 
+import chex
 import jax
 import numpy as np
 import pytest
 
+from experiments.accelerators.programs import as_on_an_accelerator
 from experiments.random_checkpoints import write_random_checkpoint
 from trust_jax.errors import InputError
+from trust_jax.filters.arrays import stack
 from trust_jax.models.detector import load_detector
 
 
@@ -18,6 +21,10 @@ def detr(checkpoint):
 
 def test_detr_reports_its_real_labels_by_default(detr):
     assert detr.spec.class_names == ("person", "car", "traffic light", "truck")
+
+
+def test_a_cpu_takes_one_frame_at_a_time(detr):
+    assert (detr.batch_size == 1) == (jax.default_backend() == "cpu")
 
 
 def test_detr_labels_match_in_any_case_and_come_back_as_typed(checkpoint):
@@ -31,6 +38,16 @@ def test_outputs_carry_the_frames_size_and_time(detr, image):
     assert float(late.time) + float(late.time_remainder) == pytest.approx(1e7 + 1 / 30, abs=1e-6)
     assert timed.image_size.tolist() == [117, 77]
     assert timed.time == 1.5 and np.isnan(untimed.time) and timed.observed
+
+
+@pytest.mark.parametrize(("shape", "tile_size"), [("small-detr", 77), ("small", None)])
+def test_a_batch_equals_its_frames_one_at_a_time(checkpoint, image, shape, tile_size):
+    with as_on_an_accelerator():
+        detector = load_detector(checkpoint(shape), ["car", "truck"], size=58, tile_size=tile_size)
+        frames = [detector.prepare(image, 0.0), detector.prepare(255 - image, 0.5)]
+        batch, alone = detector.infer_batch(frames), stack(map(detector.infer, frames))
+    assert detector.batch_size > 1 and np.abs(np.diff(alone.scores, axis=0)).max() > 1e-3
+    chex.assert_trees_all_close(batch, alone, rtol=1e-4, atol=1e-4)
 
 
 def test_a_call_under_jit_does_not_spoil_later_calls(checkpoint, image):

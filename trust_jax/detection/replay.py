@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Int
 
 from trust_jax.data.recording.read import Recording
+from trust_jax.devices import on_host
 from trust_jax.iterators import prefetch
 from trust_jax.types import Adapter, Detections, DetectorSpec, FrameOutputs, split_time
 
@@ -50,7 +51,8 @@ def replay(
     chunks = recording.chunks(length, keep_half=True)
     for chunk, padded in prefetch((chunk, pad_chunk(chunk, length)) for chunk in chunks):
         count = len(chunk.time)
-        state, detections = scan_chunk(adapter.step, state, padded, count)
+        with on_host():
+            state, detections = scan_chunk(adapter.step, state, padded, count)
         yield state, chunk, jax.tree.map(itemgetter(slice(count)), jax.device_get(detections))
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
 from trust_jax.chunks import map_chunks
+from trust_jax.devices import on_host
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import einsum
 from trust_jax.settings import Settings, checked_settings, number
@@ -134,7 +135,8 @@ def corrected(
     """Runs `step` over a stream of (time, image), as `read_video` yields them."""
     state = init(**settings)
     for time, image in frames:
-        state, pixels = step(state, image, time)
+        with on_host():
+            state, pixels = step(state, image, time)
         yield time, np.asarray(pixels)
 
 

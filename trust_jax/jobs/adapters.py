@@ -7,6 +7,7 @@ from trust_jax.data.score_scale import SCALES
 from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.score_scale import with_stream_scale
 from trust_jax.detection.settings import settings_of, with_settings
+from trust_jax.devices import on_host
 from trust_jax.errors import InputError
 from trust_jax.options import DetectOptions
 from trust_jax.runs.folder import RunFolder
@@ -15,6 +16,7 @@ from trust_jax.settings import upgraded_settings
 from trust_jax.types import Adapter, DetectorSpec, Origin, ScoreScale
 
 
+@on_host()
 def start_adapter(
     options: DetectOptions, spec: DetectorSpec, folder: RunFolder, follows_scores: bool
 ) -> tuple[Adapter, Any]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from trust_jax.devices import on_host
 from trust_jax.jobs.passes import Found, Planner, Shot
 from trust_jax.types import Detections, FrameOutputs
 
@@ -38,7 +39,7 @@ def run_live(
     too, while everything compiles.
     """
     since: deque[Found] = deque()  # The frames after the one that is in the network.
-    pass_seconds = 0.0
+    step, pass_seconds = on_host()(step), 0.0
 
     def caught_up(state: Any, planner: Planner) -> Any:
         while since:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,7 @@ from trust_jax.data.video.read import Video, open_video
 from trust_jax.data.video.streams import Input, Stream, parse_inputs
 from trust_jax.errors import CutShort, InputError, difference
 from trust_jax.iterators import prefetch, progress
+from trust_jax.jobs.batching import Batcher
 from trust_jax.jobs.detectors import load_detector
 from trust_jax.jobs.passes import Planner, run_detector, shots
 from trust_jax.jobs.signals import between_frames, interruptible
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 
 _MAX_FRAMES = re.compile(r" ?max_frames=(\d+)")
 _SAME_SCORES = 0.02  # Allows for other hardware and bfloat16.
+_VIDEOS_AT_ONCE = 4  # On a device whose batches each video can fill. One decoder would starve it.
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +60,9 @@ class Job(NamedTuple):
     path: Path
     source: Input | None = None
     earlier: Recording | None = None
+
+
+_Lane = tuple["Detector | Batcher", jax.Device]
 
 
 def record(arguments: Sequence[str], out: Path, options: RecordOptions) -> list[Path]:
@@ -121,28 +127,28 @@ def record_all(jobs: Sequence[Job], detector: "Detector", options: RecordOptions
     """Records each video, carrying on from where an earlier call stopped.
 
     Under `jax.distributed`, every host makes the same call and takes its share of the jobs. A
-    host's devices each take the next one that is waiting. The call returns when all are done.
+    host's devices take the next ones that are waiting. The call returns when all are done.
     """
     jobs = sorted(jobs, key=lambda job: job.path)
     share = [jobs[index] for index in hosts.own_share(len(jobs))]
     stop = threading.Event()
-    idle: SimpleQueue[jax.Device] = SimpleQueue()
-    for device in jax.local_devices():
-        idle.put(device)
+    idle: SimpleQueue[_Lane] = SimpleQueue()
+    for lane in _lanes(detector, options, len(share)):
+        idle.put(lane)
 
     def work(job: Job) -> None:
-        device = idle.get()
+        network, device = lane = idle.get()
         try:
             with contextlib.suppress(CancelledError):
                 if not stop.is_set():
-                    _record(job, detector, options, device, stop)
+                    _record(job, network, options, device, stop)
         except BaseException:
             stop.set()
             raise
         finally:
-            idle.put(device)
+            idle.put(lane)
 
-    with interruptible(), ThreadPoolExecutor(jax.local_device_count()) as pool:
+    with interruptible(), ThreadPoolExecutor(idle.qsize()) as pool:
         if options.exposure is None and not options.overwrite:  # It stays as the set began.
             begun = next(filter(None, (own_recording(job.path) for job in jobs)), None)
             options = dataclasses.replace(options, exposure=bool(begun and begun.origin.exposure))
@@ -163,7 +169,17 @@ def record_all(jobs: Sequence[Job], detector: "Detector", options: RecordOptions
             stop.set()
 
 
-def _origin(detector: "Detector", options: RecordOptions) -> Origin:
+def _lanes(detector: "Detector", options: RecordOptions, videos: int) -> list[_Lane]:
+    """Returns a place for each video that may run at once. Those of one device share batches."""
+    devices, planner = jax.local_devices(), Planner(options.detect_every, bool(options.views))
+    each = max(math.ceil(videos / len(devices)), 1)
+    lanes = [(planner.batched(detector, each), device) for device in devices]
+    if not isinstance(batcher := lanes[0][0], Batcher):
+        return lanes
+    return lanes * min(each, 2 * batcher.size if planner.adapts else _VIDEOS_AT_ONCE)
+
+
+def _origin(detector: "Detector | Batcher", options: RecordOptions) -> Origin:
     names = "drift", "drift_profile", "fps", "detect_every", "max_frames"
     changed = [name for name in names if getattr(options, name) != getattr(RecordOptions, name)]
     edits = " ".join(f"{name}={getattr(options, name)}" for name in changed)
@@ -216,7 +232,7 @@ def _edited(job: Job, options: RecordOptions) -> Video:
 
 def _record(
     job: Job,
-    detector: "Detector",
+    detector: "Detector | Batcher",
     options: RecordOptions,
     device: jax.Device | None = None,
     stop: threading.Event | None = None,

@@ -18,6 +18,7 @@ from trust_jax.data.masks import Mask, fit_scheme
 from trust_jax.data.storage import atomic_write, printable
 from trust_jax.data.video.streams import parse_input
 from trust_jax.data.video.write import VideoWriter
+from trust_jax.devices import fetched
 from trust_jax.errors import InputError, UsageError
 from trust_jax.evaluation.mask_scores import Tally
 from trust_jax.evaluation.report import markdown
@@ -203,7 +204,8 @@ def _write(
     is_complete = False
     with between_frames(steps, ends=False) as taken:
         try:
-            for image, state, predictions in taken:
+            for image, state, started in taken:
+                predictions = fetched(started)
                 writer.write(image, [np.asarray(each.mask, np.uint8) for each in predictions])
                 done.advance(state, predictions, image.labels)
                 if folder.is_checkpoint_due:

@@ -20,6 +20,7 @@ from trust_jax.data.video.streams import Input, Stream
 from trust_jax.detection.methods import METHODS, make_adapter
 from trust_jax.detection.replay import chunk_length, pad_chunk, replay, scan_chunk
 from trust_jax.detection.settings import settings_of
+from trust_jax.devices import on_host
 from trust_jax.errors import InputError
 from trust_jax.iterators import prefetch
 from trust_jax.jobs.adapters import check_views
@@ -141,9 +142,10 @@ class Footage:
             if self._is_live:
                 adapted = run_live(detector, adapter.step, start.state, measured, planner, self.fps)
             else:
-                found = run_detector(detector, prefetch(measured, ahead), planner)
+                network = detector if self._stream else planner.batched(detector)
+                found = run_detector(network, prefetch(measured, ahead), planner)
                 adapted = _adapted(adapter, start.state, found)
-            yield from _on_host(adapted, self.spec, start.state, planner, ahead)
+            yield from _as_steps(adapted, self.spec, start.state, planner, ahead)
 
 
 class Replay:
@@ -210,7 +212,8 @@ class Replay:
             recording = recording.without_motion()
         if planner.every == "auto" or (self.motion and not recording.has_motion):
             found = self._planned(recording, start.seen, planner)
-            return _on_host(_adapted(adapter, start.state, found), self.spec, start.state, planner)
+            adapted = _adapted(adapter, start.state, found)
+            return _as_steps(adapted, self.spec, start.state, planner)
         return self._scanned(adapter, recording.detect_every(planner.every), start)
 
     def _planned(self, recording: Recording, start: int, planner: Planner) -> Iterator[Found]:
@@ -235,7 +238,8 @@ class Replay:
         chunks = replay(adapter, recording[start.seen :], start.state)
         for reached, frames, chunk in prefetch(chunks):
             padded = pad_chunk(frames._replace(motion=None), chunk_length(self.spec))
-            _, own = scan_chunk(vanilla, blank, padded, len(chunk))
+            with on_host():
+                _, own = scan_chunk(vanilla, blank, padded, len(chunk))
             columns = jax.device_get(Unadapted.of(frames, own))
             passes += frames.observed.sum()
             for index, detections in enumerate(chunk._replace(class_probs=None)):
@@ -289,6 +293,7 @@ def _planner(options: DetectOptions, start: Checkpoint, has_views: bool = False)
     return Planner(every, has_views, start.schedule or Schedule(np.int32(passes)))
 
 
+@on_host()
 def _vanilla_for(spec: DetectorSpec, state: Any) -> tuple[Callable[..., Any], Any]:
     """Returns the step and the state of `vanilla`, scoring boxes as the method of `state` does.
 
@@ -300,11 +305,12 @@ def _vanilla_for(spec: DetectorSpec, state: Any) -> tuple[Callable[..., Any], An
 
 def _adapted(adapter: Adapter, state: Any, frames: Iterable[Found]) -> Iterator[Adapted]:
     for shot, outputs in frames:
-        state, detections = adapter.step(state, outputs)
+        with on_host():
+            state, detections = adapter.step(state, outputs)
         yield shot, outputs, detections, state
 
 
-def _on_host(
+def _as_steps(
     frames: Iterable[Adapted], spec: DetectorSpec, first: Any, planner: Planner, ahead: int = 2
 ) -> Generator[Step, None, None]:
     """Adds the detector's own boxes, and fetches each result while the next ones are computed."""
@@ -312,7 +318,8 @@ def _on_host(
 
     def started() -> Iterator[tuple[Shot, Any, Any, Schedule]]:
         for shot, outputs, detections, state in frames:
-            unadapted = Unadapted.of(outputs, vanilla(blank, outputs._replace(motion=None))[1])
+            with on_host():
+                unadapted = Unadapted.of(outputs, vanilla(blank, outputs._replace(motion=None))[1])
             yield shot, (unadapted, detections._replace(class_probs=None)), state, planner.schedule
 
     for shot, answer, state, schedule in prefetch(started(), ahead):

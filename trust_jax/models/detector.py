@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from trust_jax.data.class_names import check_encodable, plain_name
+from trust_jax.devices import has_accelerator
 from trust_jax.errors import InputError
 from trust_jax.models.callables import CallableDetector
 from trust_jax.models.checkpoint import ModelCheckpoint
@@ -25,6 +26,7 @@ from trust_jax.types import DetectorSpec, FrameOutputs, Image, Origin, split_tim
 
 DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"
 MAX_CLASSES = 16_384
+_ACCELERATOR_BATCH = 8
 
 # Left to their default, GPUs and TPUs round the operands of float32 products to 11 or 8 bits.
 MATMUL_PRECISION = {"float32": "highest", "bfloat16": "default"}
@@ -67,11 +69,14 @@ class Detector:
     Attributes:
         spec: What `Adapter.init` takes.
         origin: What a run or a recording notes of it, such as its checkpoint's `revision`.
+        batch_size: The most frames that `detect` and `record` run at once: 8 on an accelerator,
+            and 1 on a CPU.
     """
 
     def __init__(self, network: Network, preprocessor: Preprocessor, origin: Origin) -> None:
         self.spec, self.preprocessor, self.origin = network.spec, preprocessor, origin
         self.network = jax.device_put(network)
+        self.batch_size = _ACCELERATOR_BATCH if has_accelerator() else 1
         # Flattening a network takes milliseconds, so it is done once and not on every call.
         parameters, structure = jax.tree.flatten(self.network)
         self._parameters_on = functools.cache(functools.partial(jax.device_put, parameters))
@@ -89,7 +94,12 @@ class Detector:
                 predictions = merge_tiles(predictions, in_tiles, jnp.asarray(frame.tiles.windows))
             return frame_outputs(predictions, frame)
 
-        self._detect = detect
+        @jax.jit
+        def detect_batch(parameters: list[Array], frames: list[PreparedFrame]) -> FrameOutputs:
+            stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *frames)
+            return jax.vmap(detect, in_axes=(None, 0))(parameters, stacked)
+
+        self._detect, self._detect_batch = detect, detect_batch
 
     def __call__(self, image: Image, time: float | None = None) -> FrameOutputs:
         return self.infer(self.prepare(image, time))
@@ -108,9 +118,15 @@ class Detector:
 
     def infer(self, frame: PreparedFrame) -> FrameOutputs:
         """Starts the network on the device that holds `frame`, and returns without waiting."""
+        return self._detect(self._parameters_for(frame), frame)
+
+    def infer_batch(self, frames: Sequence[PreparedFrame]) -> FrameOutputs:
+        """Like `infer`, for frames of one shape. Every output gets a leading axis over them."""
+        return self._detect_batch(self._parameters_for(frames[0]), list(frames))
+
+    def _parameters_for(self, frame: PreparedFrame) -> list[Array]:
         with jax.ensure_compile_time_eval():  # Or a caller's `jit` would leave tracers cached.
-            parameters = self._parameters_on(_chosen_device(frame.pixels))
-        return self._detect(parameters, frame)
+            return self._parameters_on(_chosen_device(frame.pixels))
 
 
 def _chosen_device(array: Any) -> Any:

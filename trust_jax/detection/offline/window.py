@@ -19,6 +19,7 @@ from trust_jax.detection.plus.rescoring import (
     SAME_OBJECT_IOU,
     PlusRescoringSettings,
 )
+from trust_jax.devices import on_host
 from trust_jax.errors import InputError
 from trust_jax.filters.arrays import stack
 from trust_jax.filters.assignment import UNMATCHED
@@ -102,6 +103,7 @@ class Window(NamedTuple):
             window, finished = window._advance()
             yield from finished
 
+    @on_host()
     def _advance(self) -> tuple["Window", list[Detections]]:
         past, waiting, blank = self.past, self.waiting, _blank(self.waiting[0])
         frames = [*[blank] * (PAST - len(past)), *past, *waiting]
