@@ -85,7 +85,7 @@ class ReferenceDetector:
             embeddings,
             proposal_scores,
         )
-        return Answer(*(field.cpu().numpy() for field in fields))
+        return Answer(*(field.float().cpu().numpy() for field in fields))
 
 
 def _tokenise(
