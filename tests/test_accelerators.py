@@ -46,7 +46,7 @@ def accelerator():
 
 def assert_lowers(program):
     """Exporting refuses a callback to the host, and a kernel that only one platform has."""
-    exported = jax.export.export(jax.jit(program.function), platforms=("cuda", "tpu"))
+    exported = jax.export.export(program.function, platforms=("cuda", "tpu"))
     text = exported(*program.shapes()).mlir_module()
     assert "f64" not in text and "inlineable" not in text
 

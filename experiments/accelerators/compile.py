@@ -113,7 +113,7 @@ def compiled_for(card: Card, program: Program) -> Any:
         card.name, "cuda", target_config=card.description, topology="1x1x1"
     )
     shapes = program.shapes(jax.sharding.SingleDeviceSharding(topology.devices[0]))
-    return jax.jit(program.function).lower(*shapes).compile()
+    return program.function.lower(*shapes).compile()
 
 
 def gibibytes(compiled: Any) -> float:

@@ -2,7 +2,6 @@
 
 import contextlib
 import unittest.mock
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,9 @@ from trust_jax.types import DetectorSpec
 
 
 class Program(NamedTuple):
-    function: Callable[..., Any]
+    """A jitted function, so that its compiler options count, and its arguments."""
+
+    function: Any
     arguments: tuple[Any, ...]
 
     def shapes(self, sharding: jax.sharding.Sharding | None = None) -> tuple[Any, ...]:
@@ -55,4 +56,4 @@ def segmentation_step(method: str, segmenter: Segmenter, **settings: Any) -> Pro
         state, prediction = detailed_step(state, image)
         return state.learned, prediction  # The rest is unchanged, and is not copied.
 
-    return Program(step, (init(segmenter), image))
+    return Program(jax.jit(step), (init(segmenter), image))

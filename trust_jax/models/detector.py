@@ -27,6 +27,8 @@ from trust_jax.types import DetectorSpec, FrameOutputs, Image, Origin, split_tim
 DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"
 MAX_CLASSES = 16_384
 _ACCELERATOR_BATCH = 8
+# This leaves a batch's products to cuBLAS. Without autotuning, XLA fails to tile some itself.
+_BATCH_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 # Left to their default, GPUs and TPUs round the operands of float32 products to 11 or 8 bits.
 MATMUL_PRECISION = {"float32": "highest", "bfloat16": "default"}
@@ -94,7 +96,7 @@ class Detector:
                 predictions = merge_tiles(predictions, in_tiles, jnp.asarray(frame.tiles.windows))
             return frame_outputs(predictions, frame)
 
-        @jax.jit
+        @functools.partial(jax.jit, compiler_options=_BATCH_OPTIONS)
         def detect_batch(parameters: list[Array], frames: list[PreparedFrame]) -> FrameOutputs:
             stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *frames)
             return jax.vmap(detect, in_axes=(None, 0))(parameters, stacked)
