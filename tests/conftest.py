@@ -1,6 +1,7 @@
 import os
 import signal
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,9 @@ SHARED = Path(__file__).parents[2] / "shared"
 QUICK_COMPILATION = (
     "--xla_backend_optimization_level=0",
     "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_use_fusion_emitters=false",
     "--xla_cpu_parallel_codegen_split_count=1",
+    # XLA stops at a flag that it does not know, and JAX 0.12 has dropped this one.
+    *["--xla_cpu_use_fusion_emitters=false"] * version("jax").startswith(("0.10.", "0.11.")),
 )
 
 
