@@ -186,7 +186,7 @@ class _DeformableAttention(nnx.Module):
 
         values = prompts.reshape(*grid, self.heads, -1)
         mixed = jax.vmap(attend, 2, 2)(values, cells + _UNIVPT_POINTS + aim[..., :2], aim[..., 2])
-        return self.output(jnp.reshape(mixed, tokens.shape))
+        return self.output(ops.stored(jnp.reshape(mixed, tokens.shape)))
 
 
 class DeformablePrompt(VisualPrompt):

@@ -44,7 +44,7 @@ def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
     return set_xla_metadata(result, inlineable="false") if _is_cpu() else result
 
 
-def _stored(x: Array) -> Array:
+def stored(x: Array) -> Array:
     """XLA's GPU compiler can fail to tile a product that it has fused with a change of shape."""
     return x if _is_cpu() else lax.optimization_barrier(x)
 
@@ -136,7 +136,7 @@ def mix_rows(
     """`matrix @ x` for a constant matrix. Autodiff's gradient would transpose the large array."""
     if not _is_cpu():
         rows = jnp.moveaxis(x, -2, 0)
-        mixed = _stored(matrix @ _stored(rows.reshape(len(rows), -1)))
+        mixed = stored(matrix @ stored(rows.reshape(len(rows), -1)))
         return jnp.moveaxis(mixed.reshape(-1, *rows.shape[1:]), 0, -2)
     return jnp.broadcast_to(matrix, (*x.shape[:-2], *matrix.shape)) @ x
 
@@ -241,7 +241,7 @@ def best_classes(
     above = (down > 0).argmax(-1)
     taps = above, np.minimum(above + 1, rows - 1), np.take_along_axis(down, above[..., None], -1)
     lines = jnp.moveaxis(logits, 2, 0).reshape(-1, columns)
-    widened = jnp.matmul(_stored(lines), across.T, precision="highest").reshape(rows, -1)
+    widened = jnp.matmul(stored(lines), across.T, precision="highest").reshape(rows, -1)
 
     def band(taps: tuple[Array, ...]) -> tuple[Array, Array]:
         blended = unfused(_blend_rows, widened, *taps).reshape(-1, classes, 1, width)
