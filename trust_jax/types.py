@@ -151,7 +151,7 @@ class View(enum.IntFlag):
 
     PLAIN = 0
     MIRRORED = 1
-    CROPPED = 2
+    MAGNIFIED = 2
     CONTRAST = 4
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.pixels.scenes import CLASSES, WIDTH, detector, draw, grey, texture, zigzag
+from tests.pixels.scenes import CLASSES, HEIGHT, WIDTH, detector, draw, grey, texture, zigzag
 from trust_jax import SATURATING, make_adapter, smooth
 from trust_jax.detection.boxes import iou
 from trust_jax.filters.arrays import stack
@@ -125,8 +125,51 @@ def test_images_far_apart_are_not_taken_for_fast_video():
 @pytest.mark.parametrize("view", range(8))
 def test_a_views_boxes_come_back_to_the_image(view):
     boxes = [(30, 20, 70, 60), (120, 70, 160, 120)]
-    outputs = Detector(detector)(views.show(draw(boxes), View(view) & ~View.CONTRAST))
-    np.testing.assert_allclose(views.restore(outputs, View(view)).boxes[:2], boxes, atol=1)
+    focus = views.focus_on(np.float32([[0.6, 0.3, 0.65, 0.35]]), np.ones(1))
+    outputs = Detector(detector)(views.show(draw(boxes), View(view) & ~View.CONTRAST, focus))
+    restored = views.restore(outputs, View(view), focus)
+    np.testing.assert_allclose(restored.boxes[:2], boxes, atol=1.5)
+
+
+def test_the_magnified_view_enlarges_a_small_object_at_a_large_ones_expense():
+    boxes = np.array([(120, 20, 130, 30), (10, 60, 70, 110)])
+    focus = views.focus_on(boxes / np.tile((WIDTH, HEIGHT), 2), np.ones(2))
+    image = draw(boxes.tolist())
+    small, large = (
+        np.sum(views.show(image, View.MAGNIFIED, focus)[..., i] > 140) / np.sum(image[..., i] > 140)
+        for i in (0, 1)
+    )
+    assert small > 3 and 0.4 < large < 1
+
+
+def test_without_objects_the_magnified_view_is_the_image():
+    focus, image = views.focus_on(np.zeros((0, 4)), np.zeros(0)), draw([])
+    np.testing.assert_array_equal(views.show(image, View.MAGNIFIED, focus), image)
+
+
+def test_magnifying_finds_an_object_that_is_too_small_in_plain_frames():
+    def weak_if_small(image):
+        y, x = np.nonzero(image[..., 0] > 140)
+        return [[x.min(), y.min(), x.max() + 1, y.max() + 1]], [0.94 if len(x) > 200 else 0.6], [0]
+
+    truth = [(100, 30, 110, 40)] * 16
+    overlap, ids, _ = shown(run([draw(truth[:1])] * 16, function=weak_if_small)[0], truth)
+    assert not overlap[:4].any() and overlap[6:].min() > 0.8 and set(ids[6:]) == {0}
+
+
+def test_a_score_does_not_swing_with_the_views():
+    def swing(view):
+        network, scores = Detector(detector), []
+        state = ADAPTER.init(network.spec)
+        for index in range(12):
+            outputs = network(draw([(10, 40, 40, 80)]), index / 25)
+            given = outputs.scores * (0.5, 0.9)[index % 2]
+            outputs = outputs._replace(scores=given, motion=PixelMotion.unknown(), view=view)
+            state, detections = ADAPTER.step(state, outputs)
+            scores.append(detections.scores[0])
+        return np.ptp(scores[-4:])
+
+    assert swing(np.int8(View.PLAIN)) < swing(None) / 2
 
 
 def test_views_alternate_with_plain_passes():
@@ -175,10 +218,10 @@ def test_a_detector_that_ignores_the_view_shows_no_mirrored_box():
 def test_a_view_that_slowly_loses_evidence_is_dropped():
     def unsure_of_the_right(image):
         boxes, scores, labels = detector(image)
-        return boxes, np.where(boxes[:, 0] > WIDTH / 2, 0.85, scores), labels
+        return boxes, np.where(boxes[:, 0] > WIDTH / 2, 0.7, scores), labels
 
-    _, frames = run([draw([(10, 40, 40, 80)])] * 60, function=unsure_of_the_right)
-    assert np.sum(frames.view[:20] % 2) > 3 and not np.any(frames.view[40:] % 2)
+    _, frames = run([draw([(10, 40, 40, 80)])] * 70, function=unsure_of_the_right)
+    assert np.sum(frames.view[:20] % 2) > 3 and not np.any(frames.view[60:] % 2)
 
 
 def test_unrelated_photographs_are_never_mirrored_and_hazy_ones_get_contrast():

@@ -128,9 +128,10 @@ class Planner:
     ) -> FrameOutputs:
         """Makes a pass over the frame."""
         view = self.schedule.next_view(shot.pixels) if self.has_views else View.PLAIN
-        prepared = detector.prepare(views.show(shot.pixels, view), shot.time)
+        focus = self.schedule.focus
+        prepared = detector.prepare(views.show(shot.pixels, view, focus), shot.time)
         outputs = fetched(detector.infer(jax.device_put(prepared, device)))
-        outputs = views.restore(outputs, view) if view else outputs
+        outputs = views.restore(outputs, view, focus) if view else outputs
         return self.checked(self._noted(outputs, shot, view), view)
 
     def run_ahead(

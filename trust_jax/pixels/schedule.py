@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 from trust_jax.detection import boxes
 from trust_jax.detection.plus import flow
 from trust_jax.filters.arrays import TINY
-from trust_jax.pixels.views import is_dark, is_hazy
+from trust_jax.pixels.views import BANDS, focus_on, is_dark, is_hazy
 from trust_jax.types import FrameOutputs, Image, PixelMotion, View
 
 _BOXES = 32
@@ -22,12 +22,15 @@ _BOXES = 32
 _NEW_MISMATCH, _NEW_CONTENT_NEED = 0.3, 0.25
 _MAX_WAIT_SECONDS, _MAX_WAIT_FRAMES = 1.0, 24  # Within the reach of offline smoothing.
 
-# The share of the detector's evidence that each trait may lose. Contrast has to add some.
-_TOLERANCE = {View.MIRRORED: 0.05, View.CROPPED: 0.05, View.CONTRAST: -0.1}
+# The share of the detector's evidence that each trait may lose. Magnifying helps even so, as it
+# loses false boxes too. Contrast has to add some.
+_TOLERANCE = {View.MIRRORED: 0.1, View.MAGNIFIED: 0.2, View.CONTRAST: -0.1}
 _TRAITS = list(_TOLERANCE)
+_MAX_HARM = 3  # Objects that come and go look like harm too, for some passes in a row.
 _MIN_EVIDENCE = 0.1  # In squared scores. With less in the last pass, a view cannot be judged.
 _SAME_IOU, _MIN_AGREEMENT, _RELIABLE_AGREEMENT = 0.3, 0.5, 0.6
 _LINKED_MISMATCH, _LOST_MISMATCH = 0.3, 0.5
+_CONTRAST_TURN = 4  # One view in so many has contrast, in place of magnification.
 _REST_PASSES = 200  # A dropped trait is then tried again, as the weather may have changed.
 
 
@@ -43,6 +46,7 @@ class Schedule(NamedTuple):
         need: For another pass. One is due at 1.
         time: The latest frame's, in seconds modulo an hour.
         view: The last pass's.
+        focus: Where it found small objects.
         harm: For each trait of a view, the evidence against it. It is -1 before any trial.
         resting_until: The pass from which each trait may be used.
     """
@@ -58,6 +62,7 @@ class Schedule(NamedTuple):
     view: Any = np.int32(View.PLAIN)
     harm: Any = np.full(len(_TRAITS), -1, np.float32)
     resting_until: Any = np.zeros(len(_TRAITS), np.int32)
+    focus: Any = np.zeros((2, BANDS), np.float32)
 
     def advanced(self, time: float, size: Any, motion: PixelMotion) -> Self:
         """Moves on to the next frame."""
@@ -87,15 +92,19 @@ class Schedule(NamedTuple):
         active = [trait for trait, end in rests if end <= self.passes]
         if View.CONTRAST in active and is_dark(image):
             active.remove(View.CONTRAST)
-        if View.MIRRORED not in active:  # Places may matter to this detector, so no crop either.
+        if View.MIRRORED not in active:  # Places may matter to this detector, so keep them.
             return View.CONTRAST if View.CONTRAST in active else View.PLAIN
-        is_untried = self.harm[0] < 0  # The mirror goes first alone, to take its own blame.
-        return View.MIRRORED | active[0 if is_untried else self.passes // 2 % len(active)]
+        if self.harm[0] < 0:  # The mirror goes first alone, to take its own blame.
+            return View.MIRRORED
+        if View.CONTRAST in active and self.passes // 2 % _CONTRAST_TURN == 0:
+            return View.MIRRORED | View.CONTRAST
+        return View.MIRRORED | (View.MAGNIFIED if View.MAGNIFIED in active else View.PLAIN)
 
     def after(self, outputs: FrameOutputs, view: View) -> tuple[Self, bool]:
         """Takes in a pass. Also says whether to believe it: a view may fail its first trial."""
         scores, corners = np.asarray(outputs.scores), np.asarray(outputs.boxes)
         scores = np.where(np.isfinite(scores + corners.sum(axis=1)), scores, 0)
+        found = scores > 0
         best = np.resize(np.argsort(-scores, kind="stable"), _BOXES)
         weights = (scores[best] ** 2 * (np.arange(_BOXES) < len(scores))).astype(np.float32)
         new = self._replace(
@@ -106,6 +115,7 @@ class Schedule(NamedTuple):
             is_linked=np.True_,
             need=np.float32(0),
             view=np.int32(view),
+            focus=focus_on(corners[found] / np.tile(outputs.image_size, 2), scores[found]),
         )
         agreement, harm = _compare(self, new)
         new = new._replace(agreement=np.float32(agreement))
@@ -117,7 +127,7 @@ class Schedule(NamedTuple):
         index, harms, resting = _TRAITS.index(trait), self.harm.copy(), self.resting_until.copy()
         is_first = harms[index] < 0
         harms[index] = max(max(harms[index], 0) + harm - _TOLERANCE[trait], 0)
-        if is_dropped := harms[index] >= 1:
+        if is_dropped := harms[index] >= (1 if is_first else _MAX_HARM):
             harms[index], resting[index] = -1, self.passes + _REST_PASSES
         if is_dropped and is_first:
             new = self._replace(passes=new.passes, view=new.view)

@@ -7,11 +7,19 @@ from typing import Any
 
 import cv2
 import numpy as np
+from jaxtyping import Float
 
+from trust_jax.detection import boxes
 from trust_jax.types import FrameOutputs, Image, View
 
-# A crop scales and shifts the image. Shrinking it inside a border would throw DETR's boxes off.
-_CROP_SIDE, _CROP_CORNER = 0.95, np.array([0.02, 0.03])
+Focus = Float[np.ndarray, "2 bands"]
+"""Where the small objects are, from 0 to 1: along the image's width, and along its height."""
+
+BANDS = 32
+_SMALL_SIDE, _FOCUS_RADIUS = 0.06, 0.1  # In image sizes.
+_FAINT_FOCUS = 0.05  # In scores. Less evidence than this hardly changes the image.
+_MAGNIFICATION = 2.0  # A band in full focus gets 1 + this times the room of one out of focus.
+_EDGES = np.linspace(0, 1, BANDS + 1)
 _DARK_MEDIAN, _HAZE_BLACK, _HAZE_MEDIAN, _HAZE_DETAIL = 30, 20, 60, 6.5  # In grey levels.
 
 
@@ -33,29 +41,50 @@ def _thumbnail(image: Image) -> np.ndarray:
     return cv2.resize(grey, (256, 192), interpolation=cv2.INTER_AREA)
 
 
-def show(image: Image, view: View) -> Image:
+def focus_on(corners: Float[np.ndarray, "n 4"], scores: Float[np.ndarray, " n"]) -> Focus:
+    """The density of small boxes along each axis. The corners are in image sizes."""
+    weights = scores * _SMALL_SIDE**2 / np.maximum(boxes.area(corners), _SMALL_SIDE**2)
+    distances = (_EDGES[:-1] + 0.5 / BANDS)[:, None] - boxes.centres(corners).T[:, None]
+    density = np.exp(-0.5 * (distances / _FOCUS_RADIUS) ** 2) @ weights
+    return (density / (density.max(axis=1, keepdims=True) + _FAINT_FOCUS)).astype(np.float32)
+
+
+def _magnified_edges(focus: Focus) -> Float[np.ndarray, "2 bands+1"]:
+    """Where the edges of the image's bands lie in the magnified view.
+
+    Each axis is stretched on its own (Thavamani et al., 2021). So boxes stay upright, and unlike a
+    crop, the view leaves nothing out.
+    """
+    edges = np.pad(1 + _MAGNIFICATION * focus, ((0, 0), (1, 0))).cumsum(axis=1, dtype=float)
+    return edges / edges[:, -1:]
+
+
+def show(image: Image, view: View, focus: Focus) -> Image:
     """Returns `image` as the detector is to see it."""
-    size, pixels = image.shape[1::-1], image
+    pixels = image
     if view & View.CONTRAST:
         lab = cv2.cvtColor(pixels, cv2.COLOR_RGB2LAB)
         lab[..., 0] = cv2.createCLAHE(clipLimit=2, tileGridSize=(4, 4)).apply(lab[..., 0])
         pixels = cv2.cvtColor(lab, cv2.COLOR_LAB2RGB)
-    if view & View.CROPPED:
-        offset = _CROP_CORNER * size + (_CROP_SIDE - 1) / 2  # OpenCV counts from pixel centres.
-        matrix = np.column_stack([_CROP_SIDE * np.eye(2), offset])
-        pixels = cv2.warpAffine(pixels, matrix, size, flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
+    if view & View.MAGNIFIED:
+        x, y = (  # OpenCV counts from pixel centres.
+            np.float32(np.interp((np.arange(side) + 0.5) / side, edges, _EDGES) * side - 0.5)
+            for side, edges in zip(image.shape[1::-1], _magnified_edges(focus), strict=True)
+        )
+        x, y = np.meshgrid(x, y)
+        pixels = cv2.remap(pixels, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
     return cv2.flip(pixels, 1) if view & View.MIRRORED else pixels
 
 
-def restore(outputs: FrameOutputs, view: View) -> FrameOutputs:
+def restore(outputs: FrameOutputs, view: View, focus: Focus) -> FrameOutputs:
     """Takes the boxes that were found in a view back to the image itself."""
-    boxes: Any = np.asarray(outputs.boxes)
+    corners: Any = np.asarray(outputs.boxes)
     size = np.tile(np.asarray(outputs.image_size), 2)
     if view & View.MIRRORED:
-        x0, y0, x1, y1 = boxes.T
-        boxes = np.column_stack([size[0] - x1, y0, size[0] - x0, y1])
-    if view & View.CROPPED:
-        # A side at the crop's edge stays at the image's, as its object most likely goes on.
-        is_cut = np.hstack([boxes[:, :2] < 0.005 * size[:2], boxes[:, 2:] > 0.995 * size[2:]])
-        boxes = np.where(is_cut, boxes, _CROP_SIDE * boxes + np.tile(_CROP_CORNER, 2) * size)
-    return outputs._replace(boxes=boxes.astype(np.float32))
+        x0, y0, x1, y1 = corners.T
+        corners = np.column_stack([size[0] - x1, y0, size[0] - x0, y1])
+    if view & View.MAGNIFIED:  # As shifts, so that a side beyond the image stays where it is.
+        sides = zip((corners / size).T, np.tile(_magnified_edges(focus), (2, 1)), strict=True)
+        shifts = [np.interp(side, edges, _EDGES - edges) for side, edges in sides]
+        corners = corners + np.column_stack(shifts) * size
+    return outputs._replace(boxes=corners.astype(np.float32))

@@ -80,10 +80,13 @@ def _update(history: History, context: Context[PlusRescoringSettings]) -> Histor
     seconds, old, trace = context.clock.observed_interval, ~tracks.born, tracks.trace
     logits, kept = scale.to_logit(trace.scores), old * jnp.exp(-seconds / settings.history_seconds)
     reached = jnp.vstack([history.extent, trace.boxes / jnp.tile(trace.image_size, 2)])
+    latest = logits
+    if context.frame.view is not None:  # Views alternate, and a box must not blink with them.
+        latest += kept / 2 * (history.latest_logit - logits)
     return history._replace(
         logit=history.logit.add(logits, trace.scores, kept),
         agreement=history.agreement.add(fit.overlap, tracks.seen, kept),
-        latest_logit=jnp.where(tracks.seen, logits, history.latest_logit),
+        latest_logit=jnp.where(tracks.seen, latest, history.latest_logit),
         hidden=~tracks.seen & (history.hidden | fit.gone),
         public_ids=jnp.where(old, history.public_ids, UNMATCHED),
         moments=jnp.exp(-seconds / _SPREAD_SECONDS) * history.moments
