@@ -1,6 +1,7 @@
 """The default method on scenes with pixels, through the stages that `detect` uses."""
 
 import functools
+import itertools
 import threading
 
 import jax
@@ -256,3 +257,20 @@ def test_with_a_slow_detector_every_live_frame_has_its_box_where_the_object_is_n
     frames = run_live(network, ADAPTER.step, ADAPTER.init(network.spec), camera(), planner, 1e9)
     overlap, ids, _ = shown(stack([detections for _, _, detections, _ in frames]), truth)
     assert overlap.min() > 0.6 and set(ids) == {0} and 2 <= planner.schedule.passes <= 6
+
+
+def test_an_error_in_the_last_live_pass_is_raised():
+    calls, ended = itertools.count(), threading.Event()
+
+    def failing(image):
+        if next(calls) and ended.wait(60):
+            raise RuntimeError("Out of memory")
+        return detector(image)
+
+    def camera():
+        yield from timed([draw([box]) for box in zigzag(3)])
+        ended.set()
+
+    network = Detector(failing)
+    with pytest.raises(RuntimeError, match="Out of memory"):
+        list(run_live(network, ADAPTER.step, ADAPTER.init(network.spec), camera(), Planner(), 1e9))

@@ -79,3 +79,5 @@ def run_live(
                 running = pool.submit(answer, shot, state, dataclasses.replace(planner))
             state, detections = step(state, skipped)
             yield shot, outputs, detections, state
+    if running:
+        running.result()  # It comes too late to be shown, but its error must not be lost.
