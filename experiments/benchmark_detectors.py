@@ -117,7 +117,7 @@ def run_in_peers_order(folder: Path, image: np.ndarray, dtype: str, order: np.nd
         return jax.device_get(run(detector.network, detector.prepare(image)))
 
 
-def _row_errors(ours: dict, peers: dict) -> tuple[np.ndarray, np.ndarray]:
+def row_errors(ours: dict, peers: dict) -> tuple[np.ndarray, np.ndarray]:
     return abs(ours["scores"] - peers["scores"]), abs(ours["boxes"] - peers["boxes"]).max(-1)
 
 
@@ -141,16 +141,16 @@ def _report_costs(peer: Run, cold: Run, warm: Run) -> None:
     print("", tabulate(table, headers, "pipe", floatfmt=".3g"), sep="\n")
 
 
-def _report_errors(ours: dict, peers: dict, folder: Path, image: np.ndarray, dtype: str) -> bool:
+def report_errors(ours: dict, peers: dict, folder: Path, image: np.ndarray, dtype: str) -> bool:
     """Prints how far apart the answers are, and returns whether they are within the limits."""
-    scores, boxes = _row_errors(ours, peers)
+    scores, boxes = row_errors(ours, peers)
     same = (scores <= MAX_SCORE_ERROR) & (boxes <= MAX_BOX_ERROR)
     print(f"\nRows within {MAX_SCORE_ERROR} and {MAX_BOX_ERROR} px: {same.sum()} of {len(same)}.")
     proposal_error = 0.0
     if peers["proposal_scores"].size:
         order = np.argsort(-peers["proposal_scores"], kind="stable")[: len(same)]
         ours = timing.in_fresh_process(run_in_peers_order, folder, image, dtype, order)
-        scores, boxes = _row_errors(ours, peers)
+        scores, boxes = row_errors(ours, peers)
         proposal_error = abs(ours["proposal_scores"] - peers["proposal_scores"]).max()
         print(f"Proposal logits differ by at most {proposal_error:.1e}. In the peer's order:")
     confident = peers["scores"] >= 0.5
@@ -175,7 +175,7 @@ def compare(model: str, image_size: tuple[int, int], repeats: int, dtype: str) -
         peer = timing.in_fresh_process(run_peer, folder, image, repeats)
         warm = timing.in_fresh_process(run_product, folder, image, repeats, dtype)
         _report_costs(peer, cold, warm)
-        return _report_errors(warm.answer, peer.answer, folder, image, dtype)
+        return report_errors(warm.answer, peer.answer, folder, image, dtype)
 
 
 def main(_: list[str]) -> int:

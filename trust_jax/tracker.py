@@ -19,6 +19,7 @@ from trust_jax.detection.given import OTHER, Classes, ClassTable, read_boxes, ro
 from trust_jax.detection.methods import DEFAULT_METHOD, METHODS, make_adapter
 from trust_jax.detection.replies import Answer, Replies
 from trust_jax.detection.score_scale import with_stream_scale
+from trust_jax.devices import on_host
 from trust_jax.errors import InputError, unknown_name
 from trust_jax.filters.assignment import UNMATCHED
 from trust_jax.pixels.motion import MotionMeter
@@ -87,6 +88,7 @@ class Tracker:
         self._threshold = math.nan if threshold is None else threshold
         self.reset()
 
+    @on_host()
     def reset(self) -> None:
         """Forgets every track, for the start of another video."""
         self._time, self._size = 0.0, (UNKNOWN_SIDE, UNKNOWN_SIDE)
@@ -101,11 +103,13 @@ class Tracker:
         return self._layout.unpack(jax.device_get(self._packed))
 
     @state.setter
+    @on_host()
     def state(self, state: Any) -> None:
         self._layout = _Layout.of(state)
         self._packed = jax.device_put(self._layout.pack(jax.device_get(state), np))
         self._step = _packed_step(self.adapter.step, self._layout, self._spec.num_classes)
 
+    @on_host()
     def update(
         self,
         detections: "supervision.Detections",

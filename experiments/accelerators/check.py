@@ -82,8 +82,8 @@ def check(model: str, size: tuple[int, int], repeats: int) -> list[Result]:
             )
             exact = exact or peer.answer
             with contextlib.redirect_stdout(io.StringIO()) as printed:
-                agrees = benchmark._report_errors(ours.answer, exact, folder, image, dtype)
-            scores, boxes = benchmark._row_errors(batched.answer, ours.answer)
+                agrees = benchmark.report_errors(ours.answer, exact, folder, image, dtype)
+            scores, boxes = benchmark.row_errors(batched.answer, ours.answer)
             alike = (scores <= benchmark.MAX_SCORE_ERROR) & (boxes <= benchmark.MAX_BOX_ERROR)
             theirs, alone = peer.frame.seconds, ours.frame.seconds
             verdict = "Yes" if agrees else "No"

@@ -123,6 +123,13 @@ def test_images_far_apart_are_not_taken_for_fast_video():
     )
 
 
+def test_a_time_lapse_stays_one_when_its_camera_stops_but_one_jolt_makes_none():
+    scene = texture(0, 400, 120)
+    far = [grey(scene[:, 60 * i : 60 * i + WIDTH] / 2 + texture(i + 1) / 2) for i in range(3)]
+    assert run(far + far[-1:] * 4, fps=25)[0].trace.interval[-4:].min() > 0.4
+    assert run(far[:1] * 2 + far[1:2] * 5, fps=25)[0].trace.interval[-4:] == pytest.approx(0.04)
+
+
 @pytest.mark.parametrize("view", range(8))
 def test_a_views_boxes_come_back_to_the_image(view):
     boxes = [(30, 20, 70, 60), (120, 70, 160, 120)]

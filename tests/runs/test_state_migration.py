@@ -143,7 +143,8 @@ def test_version_3_keeps_everything_and_knows_no_colours(tmp_path):
     before, after = np.load(FOLDER / "version_3.npz"), np.load(tmp_path / "s.npz")
     assert before["state/layers/plus_rescoring/next_id"] > 3
     for key in set(after) - {"state_version"}:
-        np.testing.assert_array_equal(after[key], 0 if "/colour/" in key else before[key])
+        is_new = "/colour/" in key or key.endswith("/lapse")
+        np.testing.assert_array_equal(after[key], 0 if is_new else before[key])
 
 
 def test_today_s_keys_are_those_of_version_4(tmp_path):

@@ -22,6 +22,7 @@ _MIN_GAP = 0.5  # Seconds. A longer interval sets the pace only if the one befor
 _MIN_REMAINDER_CHANGE = 1e-4  # Seconds.
 _PACE_MEMORY = 32  # How many rounded intervals the pace averages over.
 _MAX_VIDEO_INTERVAL = 1 / 15  # Frames that claim to be further apart are believed.
+_LAPSE_MEMORY = 0.95  # Per frame.
 _MAX_COORDINATE = 1e6
 
 
@@ -148,6 +149,7 @@ class Clock(NamedTuple):
         pace: The stream's ordinary interval, which stands in for one that cannot be measured.
         skipped: The time spent on unobserved frames just before the latest.
         observed: Whether the detector saw the latest frame.
+        lapse: The interval that recent images have shown, whatever their times claim.
     """
 
     time: Float[Array, ""]
@@ -157,11 +159,12 @@ class Clock(NamedTuple):
     pace: Float[Array, ""]
     skipped: Float[Array, ""]
     observed: Bool[Array, ""]
+    lapse: Float[Array, ""]
 
     @classmethod
     def start(cls) -> "Clock":
         zero, nominal = jnp.zeros(()), jnp.asarray(NOMINAL_INTERVAL)
-        return cls(zero, zero, jnp.array(False), nominal, nominal, zero, jnp.array(True))
+        return cls(zero, zero, jnp.array(False), nominal, nominal, zero, jnp.array(True), zero)
 
     @property
     def observed_interval(self) -> Float[Array, ""]:
@@ -193,10 +196,14 @@ class Clock(NamedTuple):
         pace = jnp.where(timed & self.timed & (advanced | stood), pace, self.pace)
         is_gap = measured > jnp.maximum(2 * self.interval, _MIN_GAP)
         pace = jnp.where(usable, jnp.where(is_gap, self.pace, measured), pace)
-        interval = jnp.where(usable, measured, pace)
+        interval, lapse = jnp.where(usable, measured, pace), self.lapse
         if frame.motion:  # A folder of images has made-up times, and a time lapse has false ones.
-            apparent = flow.apparent_interval(frame.motion) * (interval < _MAX_VIDEO_INTERVAL)
-            interval = jnp.maximum(interval, apparent)
+            is_doubted = (interval < _MAX_VIDEO_INTERVAL) & ~frame.motion.cut
+            apparent = flow.apparent_interval(frame.motion)
+            # A camera that stops shows no interval, so one that two frames agree on is remembered.
+            confirmed = jnp.minimum(apparent, self.interval)
+            lapse = is_doubted * jnp.maximum(_LAPSE_MEMORY * lapse, confirmed)
+            interval = jnp.maximum(interval, is_doubted * jnp.maximum(apparent, lapse))
         return Clock(
             time=time,
             time_remainder=remainder,
@@ -205,4 +212,5 @@ class Clock(NamedTuple):
             pace=pace,
             skipped=jnp.where(self.observed, 0, self.skipped + self.interval),
             observed=frame.observed,
+            lapse=lapse,
         )

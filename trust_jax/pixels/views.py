@@ -41,7 +41,7 @@ def _thumbnail(image: Image) -> np.ndarray:
     return cv2.resize(grey, (256, 192), interpolation=cv2.INTER_AREA)
 
 
-def focus_on(corners: Float[np.ndarray, "n 4"], scores: Float[np.ndarray, " n"]) -> Focus:
+def focus_on(corners: Any, scores: Float[np.ndarray, " n"]) -> Focus:
     """The density of small boxes along each axis. The corners are in image sizes."""
     weights = scores * _SMALL_SIDE**2 / np.maximum(boxes.area(corners), _SMALL_SIDE**2)
     distances = (_EDGES[:-1] + 0.5 / BANDS)[:, None] - boxes.centres(corners).T[:, None]
@@ -67,11 +67,11 @@ def show(image: Image, view: View, focus: Focus) -> Image:
         lab[..., 0] = cv2.createCLAHE(clipLimit=2, tileGridSize=(4, 4)).apply(lab[..., 0])
         pixels = cv2.cvtColor(lab, cv2.COLOR_LAB2RGB)
     if view & View.MAGNIFIED:
-        x, y = (  # OpenCV counts from pixel centres.
+        sources = (  # OpenCV counts from pixel centres.
             np.float32(np.interp((np.arange(side) + 0.5) / side, edges, _EDGES) * side - 0.5)
             for side, edges in zip(image.shape[1::-1], _magnified_edges(focus), strict=True)
         )
-        x, y = np.meshgrid(x, y)
+        x, y = np.meshgrid(*sources)
         pixels = cv2.remap(pixels, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
     return cv2.flip(pixels, 1) if view & View.MIRRORED else pixels
 

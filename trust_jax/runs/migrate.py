@@ -130,11 +130,12 @@ def state(stored: Mapping[str, Any], version: int, expected: Mapping[str, Any]) 
     return parts
 
 
-def with_colours(
+def with_pixel_state(
     stored: dict[str, Any], version: int, expected: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Before version 4, trust_plus's tracks had no colours. A weight of 0 says that."""
-    names = [name for name in expected if version < 4 and "/plus_tracker/colour/" in name]
+    """Before version 4, trust_plus's tracks had no colours, and a clock no lapse. 0 says that."""
+    added = ("/plus_tracker/colour/", "/clock/lapse")
+    names = [name for name in expected if version < 4 and any(part in name for part in added)]
     return stored | {name: np.zeros(expected[name].shape, np.float32) for name in names}
 
 
