@@ -1,5 +1,7 @@
 """The reformulated operations against their textbook forms, at the shapes where they could slip."""
 
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import torch
 
 from trust_jax.chunks import map_chunks
 from trust_jax.models.grounding_dino.deformable import Pyramid, sample
-from trust_jax.models.layers import crop_padding
+from trust_jax.models.layers import Attention, crop_padding
 from trust_jax.models.winograd import WinogradConv
 
 
@@ -54,3 +56,14 @@ def test_padding_is_cropped_where_torch_would_mask_it():
         expected = torch.nn.functional.interpolate(mask[None, None, :, None].float(), (cells, 1))
         cropped = crop_padding(np.zeros((cells, 1)), np.zeros((side, 1)), (side + extra, 1))
         assert len(cropped) == expected.sum()
+
+
+def test_attention_over_many_tokens_equals_torch():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1100, 10), np.float32)
+    unchanged = dict.fromkeys(("query", "key", "value", "output"), lambda tokens: tokens)
+    weights = types.SimpleNamespace(heads=5, **unchanged)
+    heads = torch.tensor(x).reshape(1100, 5, 2).transpose(0, 1)
+    expected = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+    actual = jax.jit(lambda x: Attention.__call__(weights, x, x, x))(x)
+    np.testing.assert_allclose(actual, expected.transpose(0, 1).reshape(x.shape), atol=1e-5)

@@ -16,6 +16,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from trust_jax.chunks import map_chunks
 from trust_jax.errors import InputError
 from trust_jax.models.checkpoint import Weights
 
@@ -26,6 +27,8 @@ Carry = TypeVar("Carry")
 
 BERT_PROJECTIONS = ("self.query", "self.key", "self.value", "output.dense")
 """What BERT and the vision transformers modelled on it call the parts of `Attention`."""
+
+_CHUNK_LOGITS = 2**22
 
 
 def gelu(x: Array) -> Array:
@@ -178,11 +181,20 @@ class Attention(nnx.Module):
             x.reshape(*x.shape[:-1], self.heads, -1).swapaxes(-2, -3)
             for x in (self.query(queries), self.key(keys), self.value(values))
         )
-        logits = (query * query.shape[-1] ** -0.5) @ key.mT + bias
-        # The softmax is normalised after the product, where there are fewer numbers to divide.
-        shares = jnp.exp(logits - logits.max(-1, keepdims=True))
-        mixed = shares @ value / shares.sum(-1, keepdims=True)
+        query *= query.shape[-1] ** -0.5
+        if query.ndim == 3 and np.ndim(bias) == 0:  # These have the most logits.
+            heads = max(_CHUNK_LOGITS // (query.shape[1] * key.shape[1]), 1)
+            mixed = map_chunks(_attend, query, key, value, chunk_size=heads)
+        else:
+            mixed = _attend(query, key, value, bias)
         return self.output(mixed.swapaxes(-2, -3).reshape(queries.shape))
+
+
+def _attend(query: Tokens, key: Tokens, value: Tokens, bias: Array | float = 0.0) -> Tokens:
+    logits = query @ key.mT + bias
+    # The softmax is normalised after the product, where there are fewer numbers to divide.
+    shares = jnp.exp(logits - logits.max(-1, keepdims=True))
+    return shares @ value / shares.sum(-1, keepdims=True)
 
 
 def checked_heads(heads: int, width: int) -> int:

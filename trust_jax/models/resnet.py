@@ -133,10 +133,13 @@ class ResNet(nnx.Module):
                 inputs = outputs
 
     def __call__(self, image: FeatureMap) -> FeatureMap:
-        # Max pooling commutes with the bias and the ReLU, and leaves them a quarter of the cells.
-        x = self.stem.without_bias(image)
-        x = lax.reduce_window(x, -jnp.inf, lax.max, (3, 3, 1), (2, 2, 1), [(1, 1), (1, 1), (0, 0)])
-        x = jax.nn.relu(x + self.stem.bias[...])
+        x = self.embed(image)
         for block in self.blocks:
             x = block(x)
         return x
+
+    def embed(self, image: FeatureMap) -> FeatureMap:
+        # Max pooling commutes with the bias and the ReLU, and leaves them a quarter of the cells.
+        x = self.stem.without_bias(image)
+        x = lax.reduce_window(x, -jnp.inf, lax.max, (3, 3, 1), (2, 2, 1), [(1, 1), (1, 1), (0, 0)])
+        return jax.nn.relu(x + self.stem.bias[...])

@@ -25,7 +25,7 @@ from trust_jax.models.layers import (
     scan_layers,
 )
 
-_CHUNK_TOKENS = 1024
+_CHUNK_TOKENS = 2048
 _PADDING = -1
 _ACROSS_SEAM = -100.0  # The attention bias between tokens that only the cyclic shift has joined.
 

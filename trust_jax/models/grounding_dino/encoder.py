@@ -11,7 +11,7 @@ from trust_jax.models.grounding_dino.config import ATTENTION_PROJECTIONS, Ground
 from trust_jax.models.grounding_dino.deformable import DeformableAttention, Pyramid
 from trust_jax.models.layers import Attention, LayerNorm, Linear, Tokens, feed_forward
 
-_CHUNK_TOKENS = 1024
+_CHUNK_TOKENS = 2048
 
 
 class Fusion(nnx.Module):

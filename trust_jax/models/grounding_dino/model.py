@@ -116,9 +116,7 @@ class GroundingDino(nnx.Module):
         tokens = self.tokenise(image, pad_size)
 
         def answer(prompt: Array | int) -> QueryOutputs:
-            memory = self.encode(tokens, prompt)
-            _, chosen = lax.top_k(self.proposals.scores(memory), self.spec.num_queries)
-            return self.decode(memory, chosen, prompt)
+            return self.answer(self.encode(tokens, prompt), prompt)
 
         if (count := len(self.prompts.spans)) == 1:
             return answer(0)
@@ -163,6 +161,11 @@ class GroundingDino(nnx.Module):
 
         enhanced = scan_layers(apply, self.encoder, (image.features, text))
         return Memory(*enhanced, padding_bias, image.pyramid)
+
+    def answer(self, memory: Memory, prompt: Array | int) -> QueryOutputs:
+        """Decodes the best proposals."""
+        _, chosen = lax.top_k(self.proposals.scores(memory), self.spec.num_queries)
+        return self.decode(memory, chosen, prompt)
 
     def decode(
         self, memory: Memory, chosen: Int[Array, " queries"], prompt: Array | int
