@@ -24,7 +24,7 @@ Network = Callable[[], np.ndarray]
 """Runs on the prepared pixels, and returns each query's centre and size in image sizes."""
 
 
-def _torch_network(folder: Path, image: np.ndarray) -> tuple[Any, Any]:
+def torch_network(folder: Path, image: np.ndarray) -> tuple[Any, Any]:
     """Returns a module from pixels to boxes and logits, with any prompt built in, and its input."""
     import torch
     from transformers.models.grounding_dino import modeling_grounding_dino as modeling
@@ -53,15 +53,19 @@ def _torch_network(folder: Path, image: np.ndarray) -> tuple[Any, Any]:
     return Module().eval(), peer.images(image, return_tensors="pt")["pixel_values"]
 
 
-def export(folder: Path, image: np.ndarray) -> None:
+def write_onnx(module: Any, pixels: Any, folder: Path) -> None:
     import torch
 
-    module, pixels = _torch_network(folder, image)
-    np.save(folder / "pixels.npy", pixels.numpy())
     path = str(folder / "model.onnx")
     torch.onnx.export(
         module, (pixels,), path, input_names=["pixels"], dynamo=False, opset_version=17
     )
+
+
+def export(folder: Path, image: np.ndarray) -> None:
+    module, pixels = torch_network(folder, image)
+    np.save(folder / "pixels.npy", pixels.numpy())
+    write_onnx(module, pixels, folder)
 
 
 def ours(folder: Path, image: np.ndarray) -> Network:
@@ -97,7 +101,7 @@ def onnx_runtime(folder: Path, image: np.ndarray) -> Network:
 def torch_compile(folder: Path, image: np.ndarray) -> Network:
     import torch
 
-    module, pixels = _torch_network(folder, image)
+    module, pixels = torch_network(folder, image)
     compiled = torch.compile(module, options={"freezing": True})
     return lambda: compiled(pixels)[0][0].numpy()
 
