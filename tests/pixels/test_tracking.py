@@ -11,6 +11,7 @@ import pytest
 from tests.pixels.scenes import CLASSES, HEIGHT, WIDTH, detector, draw, grey, texture, zigzag
 from trust_jax import SATURATING, make_adapter, smooth
 from trust_jax.detection.boxes import iou
+from trust_jax.detection.plus.flow import CELL_CENTRES
 from trust_jax.filters.arrays import stack
 from trust_jax.jobs.live import run_live
 from trust_jax.jobs.passes import Planner, run_detector, shots
@@ -281,3 +282,22 @@ def test_an_error_in_the_last_live_pass_is_raised():
     network = Detector(failing)
     with pytest.raises(RuntimeError, match="Out of memory"):
         list(run_live(network, ADAPTER.step, ADAPTER.init(network.spec), camera(), Planner(), 1e9))
+
+
+@pytest.mark.parametrize("growth", [0.1, -0.1])
+@pytest.mark.parametrize("every", [1, 1500])
+def test_a_camera_may_zoom_for_ever_as_a_dashcam_does(growth, every):
+    box, network = (70, 40, 100, 80), Detector(detector)
+    field = np.float16(growth * (np.moveaxis(CELL_CENTRES, 0, -1) - 0.4))
+    known = {"mismatch": np.zeros((48, 64), "f2"), "textured": np.ones((48, 64), bool)}
+    frame = network(draw([box]))._replace(
+        motion=PixelMotion.unknown()._replace(flow=field, **known)
+    )
+
+    def step(state, index):
+        state, found = ADAPTER.step(state, frame._replace(observed=index % every == 0))
+        return state, (found.boxes[0], found.scores[0])
+
+    state, (boxes, scores) = jax.lax.scan(step, ADAPTER.init(network.spec), np.arange(1501))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+    assert iou(boxes[-1], np.float32(box)) > 0.5 and scores[-1] >= 0.7

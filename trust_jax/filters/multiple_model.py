@@ -42,6 +42,11 @@ def measurement_noise(score: Float[Array, "*n"], usual: Float[Array, "*n"]) -> F
     return ((usual + 0.05) / (score + 0.05)) ** NOISE_POWER
 
 
+_FARTHEST = 1e6  # In pixels.
+_LOWEST = np.array([[-_FARTHEST], [-_FARTHEST], [-10], [-10]], np.float32)
+_HIGHEST = np.array([[_FARTHEST], [_FARTHEST], [15], [15]], np.float32)
+
+
 def units(coordinates: Any) -> Any:
     """The size of a box along each of its coordinates: width, height, 1 and 1."""
     xp = coordinates.__array_namespace__()
@@ -126,7 +131,9 @@ class MultipleModel(NamedTuple):
         factor = jnp.concatenate([zoom, jnp.ones(2)])[:, None]
         growth = jnp.broadcast_to(jnp.log(zoom)[:, None], shift.shape)
         moved = factor * self.models.position + jnp.concatenate([shift, growth])
-        velocity = factor * self.models.velocity
+        # A dashcam zooms in for ever. Whatever no box corrects, as a free slot, would overflow.
+        moved = jnp.clip(moved, _LOWEST, _HIGHEST)
+        velocity = jnp.clip(factor * self.models.velocity, -_FARTHEST, _FARTHEST)
         return self._replace(models=self.models._replace(position=moved, velocity=velocity))
 
     def update(
