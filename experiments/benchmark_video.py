@@ -78,7 +78,7 @@ def run_peer(folder: Path, video: Path, steps: Any, rows: list[int], frames: int
 
 
 def main(_: list[str]) -> None:
-    from trust_jax.cli.main import use_compilation_cache
+    from trust_jax.environment import use_compilation_cache
 
     use_compilation_cache()
     import trust_jax
