@@ -62,11 +62,13 @@ def measure_peer(folder: Path, shape: str, method: str, repeats: int) -> Measure
     from experiments.segmentation import reference
 
     torch.set_flush_denormal(True)  # As XLA does. B5's tiny gradients would slow torch severalfold.
+    torch.backends.cudnn.allow_tf32 = False  # Or its float32 convolutions keep only 11 bits.
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     if method == "ttap":
         prompts = safetensors.numpy.load_file(folder / _FIRST_PROMPTS)
-        return _measure(reference.Ttap(folder, prompts), shape, repeats)
+        return _measure(reference.Ttap(folder, prompts, device=device), shape, repeats)
     peer = reference.Tent if method == "tent" else reference.Inference
-    return _measure(peer(folder), shape, repeats)
+    return _measure(peer(folder, device=device), shape, repeats)
 
 
 def _measure(step: Callable[[np.ndarray], np.ndarray], shape: str, repeats: int) -> Measurement:

@@ -56,18 +56,19 @@ def write_random_segformer(
 class Inference:
     """Call it on an image to get the mask. Subclasses learn as they do."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, device: str = "cpu") -> None:
         self.model = transformers.SegformerForSemanticSegmentation.from_pretrained(folder)
-        self.model.eval().requires_grad_(False)
+        self.model.to(device).eval().requires_grad_(False)
         self.processor = transformers.SegformerImageProcessorPil.from_pretrained(folder)
         self.loss = 0.0
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
         logits = self.step(self.pixels(image)).detach()
-        return _resized(logits, image.shape[:2]).max(1).indices[0].numpy()  # Quicker than argmax.
+        mask = _resized(logits, image.shape[:2]).max(1).indices[0]  # Quicker than argmax.
+        return mask.byte().cpu().numpy()
 
     def pixels(self, image: np.ndarray) -> Tensor:
-        return self.processor(image, return_tensors="pt").pixel_values
+        return self.processor(image, return_tensors="pt").pixel_values.to(self.model.device)
 
     @torch.inference_mode()
     def step(self, pixels: Tensor) -> Tensor:
@@ -75,8 +76,8 @@ class Inference:
 
 
 class Tent(Inference):
-    def __init__(self, folder: Path, learning_rate: float = 1e-3) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, learning_rate: float = 1e-3, *, device: str = "cpu") -> None:
+        super().__init__(folder, device=device)
         norm = self.model.decode_head.batch_norm.train().requires_grad_()
         self.optimiser = torch.optim.Adam(norm.parameters(), learning_rate, fused=True)
 
@@ -91,10 +92,15 @@ class Ttap(Inference):
     """`prompts` are the first values, named and laid out as in a prompt file."""
 
     def __init__(
-        self, folder: Path, prompts: Mapping[str, np.ndarray], learning_rate: float = 1e-6
+        self,
+        folder: Path,
+        prompts: Mapping[str, np.ndarray],
+        learning_rate: float = 1e-6,
+        *,
+        device: str = "cpu",
     ) -> None:
-        super().__init__(folder)
-        self.student = _Prompted(self.model, prompts)
+        super().__init__(folder, device=device)
+        self.student = _Prompted(self.model, prompts).to(device)
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(".attention." in name)
