@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 CLEAN = build/clean-venv
-TORCH = $(shell grep -o 'torch==[0-9.]*' setup.py | head -n 1)
 
 # uv compiles no bytecode, so without this every process would parse JAX and transformers anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -33,9 +32,9 @@ $(VENV)/demo.installed: setup.py requirements.txt
 	$(VENV)/bin/pip install --quiet --editable '.[demo]'
 	touch $@
 
-# uv is much quicker than pip, but ignores pip's configuration, which may offer torch's CPU build.
+# uv installs torch's gigabytes much more quickly than pip.
 $(VENV)/test.installed: setup.py requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --no-deps --no-compile uv $(TORCH)
+	$(VENV)/bin/pip install --quiet uv
 	$(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python --editable '.[test]'
 	touch $@

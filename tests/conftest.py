@@ -1,7 +1,6 @@
 import os
 import signal
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -14,8 +13,6 @@ QUICK_COMPILATION = (
     "--xla_backend_optimization_level=0",
     "--xla_llvm_disable_expensive_passes=true",
     "--xla_cpu_parallel_codegen_split_count=1",
-    # XLA stops at a flag that it does not know, and JAX 0.12 has dropped this one.
-    *["--xla_cpu_use_fusion_emitters=false"] * version("jax").startswith(("0.10.", "0.11.")),
 )
 
 

@@ -92,7 +92,6 @@ class Connection:
                 mode="r",
                 format=form,
                 container_options={key: str(value) for key, value in options.items()},
-                metadata_errors="replace",
                 timeout=cast(float, self._timeout) if self.scheme else None,
             )
 

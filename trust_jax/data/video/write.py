@@ -75,7 +75,7 @@ def comment_of(path: Path) -> str:
     """Returns the comment that a `VideoWriter` gave the file, or nothing for any other file."""
     with (
         contextlib.suppress(av.FFmpegError),
-        av.open(str(path.absolute()), "r", "mp4", metadata_errors="replace") as container,
+        av.open(str(path.absolute()), "r", "mp4") as container,
     ):
         return container.metadata.get("comment", "")
     return ""
