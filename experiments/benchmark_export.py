@@ -33,7 +33,7 @@ def write_video(path: Path, frames: int) -> Path:
     images = itertools.chain.from_iterable(map(read_video, itertools.repeat(VIDEO.value)))
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
-        stream.width, stream.height = _SIZE
+        stream.cctx.width, stream.cctx.height = _SIZE
         for _, image in itertools.islice(images, frames):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image).reformat(*_SIZE)))
         container.mux(stream.encode())

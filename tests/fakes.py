@@ -94,7 +94,7 @@ def write_video(path, images, times=None, *, rotation=0, hflip=False, options=No
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", container_options=options or {}) as container:
         stream = container.add_stream("libx264", 10, {"crf": "4", "threads": "1"})
-        stream.height, stream.width = images[0].shape[:2]
+        stream.cctx.height, stream.cctx.width = images[0].shape[:2]
         for name, value in encoder.items():
             setattr(stream.codec_context, name, value)
         if rotation or hflip:

@@ -41,7 +41,8 @@ def serving(answer):
 def http(peer, data, framing, *, stop=None, request=None):
     """Sends `data`, up to the byte `stop`, framed by "ranges", "length", "chunks" or "close"."""
     asked = re.search(r"Range: bytes=(\d+)", request or peer.read_request())
-    start = int(asked[1]) if asked and framing == "ranges" else 0
+    framing = "length" if framing == "ranges" and not asked else framing
+    start = int(asked[1]) if framing == "ranges" else 0
     head = {
         "ranges": f"206 Partial\r\nContent-Range: bytes {start}-{len(data) - 1}/{len(data)}",
         "length": f"200 OK\r\nContent-Length: {len(data)}",

@@ -1,3 +1,5 @@
+import base64
+import hashlib
 import io
 import itertools
 import re
@@ -14,7 +16,7 @@ from tests.data.test_streams import times_for_a_slow_reader
 from tests.fakes import squares, write_video
 from trust_jax import read_video
 from trust_jax.data.video import connection, streams
-from trust_jax.errors import CutShort
+from trust_jax.errors import CutShort, InputError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (30, 32, 32, 3), np.uint8)
 OUTAGE = 0.25
@@ -131,6 +133,46 @@ def test_a_multipart_camera_that_keeps_hanging_up_loses_no_frame_and_is_cut_shor
     assert "connection was closed" in message
 
 
+@pytest.mark.parametrize("scheme", ["Basic", "Digest"])
+def test_a_camera_is_given_its_password_when_it_asks(scheme):
+    def md5(*parts):
+        return hashlib.md5(":".join(parts).encode()).hexdigest()
+
+    proofs = {
+        "Basic": base64.b64encode(b"me:hunter2").decode(),
+        "Digest": md5(md5("me", "cam", "hunter2"), "n", md5("GET", "/front%20door?size=2")),
+    }
+
+    def answer(peer):
+        if proofs[scheme] in (request := peer.read_request()):
+            return http(peer, multipart(range(5)), "chunks", request=request)
+        challenge = f'WWW-Authenticate: {scheme} realm="cam", nonce="n"'
+        return peer.send(f"HTTP/1.1 401 No\r\n{challenge}\r\nContent-Length: 0\r\n\r\n")
+
+    _, images, message = read(answer, "http://front door?size=2", every_frame=True)
+    assert message is None and len(images) == 5
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        ("HTTP/1.1 404 Not Found\r\n\r\n", "answered 404 Not Found"),
+        ("SSH-2.0\r\n", "no HTTP response"),
+        ("", "no HTTP response"),
+        (None, "silent for 0.1 s"),
+    ],
+)
+def test_a_server_that_gives_no_video_is_refused_with_the_reason(monkeypatch, reply, reason):
+    monkeypatch.setattr(connection, "_SILENCE_SECONDS", 0.1 if reply is None else 30.0)
+
+    def answer(peer):
+        peer.read_request()
+        return peer.stall() if reply is None else peer.send(reply)
+
+    with pytest.raises(InputError, match=reason):
+        read(answer, "http://v")
+
+
 FILES = [
     ("v.mp4", "ranges"),
     ("v.mp4", "length"),
@@ -172,7 +214,7 @@ def test_a_download_that_always_breaks_off_is_cut_short(tmp_path, name, framing)
 
     def answer(peer):
         request = peer.read_request()
-        if "bytes=0-" in request:
+        if not re.search("bytes=[1-9]", request):
             http(peer, data, framing, stop=len(data) // 2, request=request)
 
     found, _, message = read(answer, "http://v", gives_up=True)

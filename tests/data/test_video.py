@@ -157,7 +157,7 @@ def encode(path, frames, codec, pix_fmt, *, times=None, sound=0, options=None, t
         if thumbnail:
             still = container.add_stream("mjpeg", 10, width=320, height=240, pix_fmt="yuvj420p")
         video = container.add_stream(codec, 10, pix_fmt=pix_fmt)
-        video.width, video.height = frames[0].width, frames[0].height
+        video.cctx.width, video.cctx.height = frames[0].width, frames[0].height
         video.codec_context.colorspace = frames[0].colorspace
         if sound:
             audio = container.add_stream("aac" if path.suffix != ".mkv" else "pcm_s16le", 44100)

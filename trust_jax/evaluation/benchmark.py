@@ -116,7 +116,8 @@ class Benchmark:
             num_batches = -(-len(positions) // _MAX_BATCH)
             padded = np.pad(positions, (0, -len(positions) % num_batches), mode="edge")
             for batch in np.split(padded, num_batches):
-                scores[batch] = self._sweep_batch([adapters[each] for each in batch], metrics)
+                chosen = [adapters[position] for position in batch.tolist()]
+                scores[batch] = self._sweep_batch(chosen, metrics)
         return scores
 
     def _sweep_batch(self, adapters: Sequence[Adapter], metrics: Sequence[str]) -> np.ndarray:

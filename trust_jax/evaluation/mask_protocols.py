@@ -58,7 +58,8 @@ def run_continual(
 
 def shuffled(items: Sequence[Item], seed: int) -> list[Item]:
     """Returns the items in an order that `seed` fixes."""
-    return [items[index] for index in np.random.default_rng(seed).permutation(len(items))]
+    order = np.random.default_rng(seed).permutation(len(items))
+    return [items[index] for index in order.tolist()]
 
 
 def batches(stream: LabelledStream, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

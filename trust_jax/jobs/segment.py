@@ -71,9 +71,11 @@ class _Progress:
             if tally and labels is not None:
                 tally.add(prediction.mask, prediction.confidence, labels)
         if self.source:
-            self.changed += np.not_equal(predictions[0].mask, predictions[1].mask).mean()
+            self.changed += np.mean(
+                np.asarray(predictions[0].mask) != np.asarray(predictions[1].mask)
+            )
         self.state, self.frames = state, self.frames + 1
-        self.skipped += int(np.isnan(predictions[0].loss))
+        self.skipped += int(np.isnan(float(predictions[0].loss)))
 
     def save(self, path: Path) -> None:
         """The source model is left out: it is loaded again anyway."""

@@ -185,7 +185,7 @@ class _DeformableAttention(nnx.Module):
             return (jax.nn.softmax(logits)[..., None] * samples).sum(-2)
 
         values = prompts.reshape(*grid, self.heads, -1)
-        mixed = jax.vmap(attend, 2, 2)(values, cells + _UNIVPT_POINTS + aim[..., :2], aim[..., 2])
+        mixed = jax.vmap(attend, 2, 2)(values, aim[..., :2] + (cells + _UNIVPT_POINTS), aim[..., 2])
         return self.output(ops.stored(jnp.reshape(mixed, tokens.shape)))
 
 

@@ -161,7 +161,8 @@ class Labels:
         tags = {"number": numbers}
         if isinstance(frames, Mapping):
             keys = sorted({key for frame_tags in frames.values() for key in frame_tags})
-            tags |= {key: np.array([frames[n].get(key, "") for n in numbers]) for key in keys}
+            in_order = [frames[number] for number in numbers.tolist()]
+            tags |= {key: np.array([each.get(key, "") for each in in_order]) for key in keys}
         box_corners, unknown = np.array(boxes, float).reshape(-1, 4), np.zeros((len(numbers), 2))
         columns = box_frames, box_corners, labels, track_ids, roles
         names = tuple(spellings[key] for key in order)

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Generator, Iterator
 from time import monotonic, sleep
 from typing import IO, Any, NamedTuple, cast
+from urllib.error import HTTPError, URLError
 
 import av
 import numpy as np
@@ -17,6 +18,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from trust_jax.data.images import check_frame_size
+from trust_jax.data.video.http_body import HttpBody, request
 from trust_jax.data.video.streams import DEFAULT_FPS, Stream
 from trust_jax.errors import CutShort, InputError
 
@@ -56,17 +58,17 @@ class Connection:
         self.scheme = source.scheme if isinstance(source, Stream) else ""
         self.fault: str | None = None
         self.is_dropped = self.may_be_whole = False
-        self._body: _HttpBody | None = None
+        self._body: HttpBody | None = None
         self._timeout = np.array(_SILENCE_SECONDS)  # An array, so that `_said_bye` can change it.
         try:
             self._container = self._open()
-        except (av.FFmpegError, ValueError) as error:
+        except (av.FFmpegError, OSError, ValueError) as error:
             # Not chained, because PyAV's error quotes the address with its password.
             raise InputError(f"{name} cannot be read as a video: {_reason(error)}.") from None
         container, form = self._container, self._container.format
         self._stream = stream = _main_stream(container, name)
         self.format, self.time_base, self.num_frames = form.name, stream.time_base, stream.frames
-        self.decoder = stream.codec_context
+        self.decoder = stream.cctx
         if self.decoder.name in _ALPHA_DECODERS and "alpha_mode" in map(str.lower, stream.metadata):
             library = _ALPHA_DECODERS[self.decoder.name]
             self.decoder = cast(av.VideoCodecContext, av.CodecContext.create(library, "r"))
@@ -105,17 +107,18 @@ class Connection:
             return opened(file, rtsp_flags="prefer_tcp", allowed_media_types="video")
         if not source.scheme.startswith("http"):
             return opened(file, form)
-        # With these options FFmpeg reports a broken chunked response, and does not splice it.
-        strict = {"reconnect": 1, "reconnect_streamed": 1, "reconnect_max_retries": 0}
-        response = opened(file, "data", probesize=32, **strict)
-        if response.size is None:
-            body = _HttpBody(response)
-            if not body.first_line.startswith((b"#EXTM3U", b"<")):  # A playlist needs its URL.
-                self._body = body
-                return opened(body, "mpjpeg" if body.first_line.startswith(b"--") else None)
-        response.close()
+        body = HttpBody(request(file, _SILENCE_SECONDS))
+        is_hls = body.first_line.startswith(b"#EXTM3U")
+        # A playlist needs its URL.
+        if body.response.length is None and not (is_hls or body.first_line.startswith(b"<")):
+            self._body = body
+            return opened(body, "mpjpeg" if body.first_line.startswith(b"--") else None)
+        body.response.close()
         # FFmpeg resumes at the byte where it stopped, if the server takes ranges.
-        return opened(file, reconnect=1, reconnect_delay_max=int(_RECONNECT_SECONDS / 8))
+        options = {"reconnect": 1, "reconnect_delay_max": int(_RECONNECT_SECONDS / 8)}
+        if is_hls:  # FFmpeg 9.1 aborts the process if it reuses a connection to a lost server.
+            options["http_persistent"] = 0
+        return opened(file, None, **options)
 
     def packets(self, known_gaps: set[tuple[float, float]]) -> Generator[av.Packet, None, None]:
         """Yields the video's packets that hold data, then sets `fault` and closes.
@@ -128,7 +131,8 @@ class Connection:
         count, is_partial, progress = 0, False, _SecondsRead(self.format)
         is_finished_playlist = self.is_file and self.scheme and self.format in _PLAYLISTS
         stamp, allowed_gap = math.inf, max(LENGTH_TOLERANCE, 3 / self.fps)
-        with self._container:
+        # A camera may allow only one connection at a time.
+        with self._container, self._body.response if self._body else contextlib.nullcontext():
             try:
                 for packet in self._demux():
                     progress.add(packet)
@@ -148,7 +152,7 @@ class Connection:
                 error = caught
             if self._body and (self._body.error or self._body.is_closed):
                 error = self._body.error
-            if error and not isinstance(error, av.FFmpegError):
+            if error and not isinstance(error, av.FFmpegError | OSError):
                 raise error
             self._judge_end(count, error, is_partial, progress)
 
@@ -203,10 +207,12 @@ class Connection:
         """Tells an RTSP server's goodbye from a lost connection, which FFmpeg both calls EOF.
 
         Only after a goodbye does it leave the socket alone, so that a read needs no time at all.
+        Any one read may be quicker than the clock's microsecond, so many are made.
         """
         self._timeout[...] = 0
         try:
-            next(self._container.demux(), None)
+            for _ in range(1000):
+                next(self._container.demux(), None)
         except av.FFmpegError:
             return False
         return True
@@ -228,7 +234,7 @@ class _SecondsRead:
         start, tick = float(stamp * packet.time_base), float(packet.time_base)
         end = start + (packet.duration or 0) * tick
         reached = self._ends.get(index, start if self._is_playlist else min(start, 0))
-        if index in self._ends and packet.stream.type == "video":
+        if index in self._ends and isinstance(packet.stream, av.VideoStream):
             self._longest_step = max(self._longest_step, end - reached)
         if start < reached - 5:  # The clock was reset; reordered frames lie closer.
             reached = start
@@ -239,49 +245,6 @@ class _SecondsRead:
         # The last frame may be shown for as long as any other, and playlists round their lengths.
         tolerance = max(LENGTH_TOLERANCE, self._longest_step, 0.02 * duration * self._is_playlist)
         return max(self._seconds.values(), default=0) < duration - tolerance
-
-
-class _HttpBody:
-    """A response without a length, as a file. Only its last bytes show how a multipart one ended.
-
-    Attributes:
-        size: The bytes so far.
-        error: What broke it off. It cannot be raised through FFmpeg, which calls `read`.
-    """
-
-    def __init__(self, response: InputContainer) -> None:
-        def chunks() -> Iterator[bytes]:
-            with response:  # A camera may allow only one connection at a time.
-                yield from map(bytes, response.demux())
-
-        self._chunks = chunks()
-        self.error: BaseException | None = None
-        self.size = 0
-        self._unread = self._tail = self.first_line = b""
-        head = b""
-        while len(head) < 1024 and b"\n" not in head.lstrip() and (more := self.read(1024)):
-            head += more
-        self._unread = head + self._unread
-        self.first_line = re.split(rb"[\r\n]", head.lstrip())[0]
-
-    @property
-    def is_closed(self) -> bool:
-        """Whether the boundary that closes a multipart response has come."""
-        return self.first_line[:2] == b"--" and self._tail.rstrip().endswith(
-            self.first_line + b"--"
-        )
-
-    def read(self, size: int) -> bytes:
-        try:
-            if not self._unread:
-                self._unread = next(self._chunks, b"")
-                self.size += len(self._unread)
-                self._tail = (self._tail + self._unread)[-256:]
-        except BaseException as error:  # Ctrl-C too.
-            if not (self.is_closed and isinstance(error, av.FFmpegError)):
-                self.error = error
-        data, self._unread = self._unread[:size], self._unread[size:]
-        return data
 
 
 class Outage(NamedTuple):
@@ -369,8 +332,8 @@ def _main_stream(container: InputContainer, name: str) -> av.VideoStream:
     streams = [
         stream
         for stream in container.streams.video
-        if stream.codec_context
-        and stream.codec_context.name not in _TEXT_CODECS
+        if stream.cctx
+        and stream.cctx.name not in _TEXT_CODECS
         and not stream.disposition & Disposition.attached_pic
     ]
     if not streams:
@@ -383,10 +346,10 @@ def _main_stream(container: InputContainer, name: str) -> av.VideoStream:
     def rank(stream: av.VideoStream) -> tuple[bool, bool, int]:
         is_still = stream.frames == 1 or stream.disposition & Disposition.timed_thumbnails
         is_brief = 0 < length(stream) < max(map(length, streams)) / 2
-        return not is_still, not is_brief, stream.width * stream.height
+        return not is_still, not is_brief, stream.cctx.width * stream.cctx.height
 
     stream = max(streams, key=rank)
-    check_frame_size(name, stream.width, stream.height)
+    check_frame_size(name, stream.cctx.width, stream.cctx.height)
     return stream
 
 
@@ -396,6 +359,10 @@ def _seconds(stream: av.VideoStream) -> float:
 
 def _reason(error: BaseException) -> str:
     """Unlike the error's text, this holds no address."""
-    if isinstance(error, av.ExitError | av.BlockingIOError):
+    if isinstance(error, HTTPError):
+        return f"its server answered {error.code} {error.reason}"
+    if isinstance(error, URLError) and isinstance(error.reason, OSError):
+        error = error.reason
+    if isinstance(error, TimeoutError | av.ExitError | av.BlockingIOError):
         return f"it was silent for {_SILENCE_SECONDS:g} s"
-    return str(getattr(error, "strerror", error))
+    return str(getattr(error, "strerror", None) or error)

@@ -38,7 +38,7 @@ class VideoWriter:
         rate = Fraction(min(max(fps, 0.001), 10_000)).limit_denominator(1001)
         self._stream = self._container.add_stream("libx264", rate, _ENCODER_OPTIONS)
         self._stream.time_base = _TIME_BASE
-        encoder = self._stream.codec_context
+        encoder = self._stream.cctx
         encoder.pix_fmt, encoder.time_base = "yuv420p", _TIME_BASE
         # The matrix is that of OpenCV's conversion, which takes under half the time of FFmpeg's.
         encoder.colorspace, encoder.color_range = Colorspace.ITU601, ColorRange.MPEG
@@ -51,7 +51,8 @@ class VideoWriter:
         size = image.shape[1], image.shape[0]
         if self._size is None:
             self._size = size
-            self._stream.width, self._stream.height = (side + side % 2 for side in size)
+            encoder = self._stream.cctx
+            encoder.width, encoder.height = (side + side % 2 for side in size)
         if boxes is not None or size != self._size:
             image, scale = fitted(image, self._size)
             if boxes is not None:

@@ -171,7 +171,7 @@ def _smoothed_rows(found: Boxes, trace: Any, settings: dict[str, Any]) -> tuple[
     score = np.maximum(score, seen * np.asarray(least)[frame, slot])
     query = np.where(seen, trace.queries[frame, slot], UNMATCHED)
     labels, valid = probs.argmax(axis=-1), score > 0
-    return frame - PAST, Detections(box, score, labels, probs, track, query, valid)  # type: ignore[arg-type]
+    return frame - PAST, Detections(box, score, labels, probs, track, query, valid)
 
 
 _least_scores = jax.jit(scale.least_score)

@@ -95,7 +95,7 @@ class ImageLayer(nnx.Module):
         self.mlp_norm = LayerNorm(weights / "final_layer_norm", width, epsilon)
 
     def __call__(self, image: Tokens, positions: Tokens, pyramid: Pyramid) -> Tokens:
-        values, cell_sizes = self.attention.values(image), 1 / pyramid.sizes[None]
+        values, cell_sizes = self.attention.values(image), jnp.asarray(1 / pyramid.sizes[None])
 
         def update(x: Tokens, positions: Tokens, centres: Float[Array, "tokens 2"]) -> Tokens:
             attended = self.attention(x + positions, values, pyramid, centres, cell_sizes)

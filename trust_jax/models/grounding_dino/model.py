@@ -221,6 +221,6 @@ def load_grounding_dino(
     prompts = build_prompts(load_tokenizer(checkpoint.folder), classes, sizes.max_text_len)
     with checkpoint.weights(dtype, _VERSION_5_NAMES) as weights:
         network = GroundingDino(weights, sizes, swin, bert, classes, prompts)
-    if not np.isfinite(network.texts[...]).all():
+    if not np.isfinite(np.asarray(network.texts[...])).all():
         raise InputError(f"{checkpoint.folder}: the class names' embeddings are not finite.")
     return network
