@@ -54,25 +54,22 @@ def beliefs(tracks, order, dt):
             sums[n] += [logit(box.score), box.score, 1]
         for n, box in seen.items():
             z, velocity, error = filters[n].belief(pooled / pooled_weight)
-            mean_logit, strength = sums[n][:2] / sums[n][2]
             hits = sum(order.index(frame) <= order.index(t) for frame in tracks[n])
             found[id(box)] = SimpleNamespace(
-                z=z, v=order.step * velocity, E=error, logit=mean_logit, q=strength, n=hits
+                z=z, v=order.step * velocity, E=error, logit=sums[n][0] / sums[n][2], n=hits
             )
     return found
 
 
 def link_gain(end, start, gap, same):
     """Step 2: the two filters meet halfway."""
-    size, travel = unit((end.z + start.z) / 2), gap / 2 / (1 + L._DAMPING[:, 0] * gap)
+    model, damping = L.FITTED.match, np.array(L.FITTED.damping)[[0, 1, 1, 1]]
+    size, travel = unit((end.z + start.z) / 2), gap / 2 / (1 + damping * gap)
     ahead, behind = end.z + travel * end.v, start.z - travel * start.v
-    S = sum(causal.variance(L.MODEL, x.E, x.v / size, x.n, gap, gap) for x in (end, start))
+    S = sum(causal.variance(model, x.E, x.v / size, x.n, gap, gap) for x in (end, start))
     d, overlap = ((ahead - behind) / size) ** 2, iou(corners(ahead), corners(behind))
-    g = causal.match_gain(L.MODEL, d, S, overlap, min(abs(end.logit - start.logit), 3), same)
-    turn = ((end.v - start.v) / size * L._TURN_SECONDS) ** 2 / S
-    g -= L._TURN_PENALTY * np.log1p(turn[:2]).sum() + L._GAP_PENALTY * np.log1p(10 * gap)
-    g += L._SHORTNESS_PENALTY * np.log(min(end.n, start.n, 10) / 10)
-    return g + L._STRENGTH_WEIGHT * np.log(end.q * start.q)
+    g = causal.match_gain(model, d, S, overlap, min(abs(end.logit - start.logit), 3), same)
+    return g - L.FITTED.gap_penalty * np.log1p(10 * gap)
 
 
 def best_pairs(gains):
@@ -80,7 +77,28 @@ def best_pairs(gains):
     return {i: j for i, j in pairs if gains[i, j] > 0}
 
 
-def rejoined(tracks, shots, dt):
+def label_of(track):
+    return sum(box.score**2 * box.probs for box in track.values()).argmax()
+
+
+def rarity(label, tracks, frames, dt, s):
+    """The logarithm of how many objects are in view for each that arrives, against the usual."""
+    alike = [track for track in tracks if label_of(track) == label]
+    seconds = np.array([dt * sum(x.score >= s.confident_score for x in y.values()) for y in alike])
+    is_new = np.array([min(track) > min(map(min, tracks)) + 3 for track in alike])
+    in_view, arrivals = (
+        seconds.sum() / (frames * dt),
+        np.sum(is_new & (seconds > 0.5)) / (frames * dt),
+    )
+    return np.log((in_view + 0.6) / (arrivals / 0.1 + 0.6))
+
+
+def may_hide(track, t, size):
+    left, right = track[t].box[::2]
+    return len(track) >= 10 and min(left, size[0] - right) > 0.1 * (right - left)
+
+
+def rejoined(tracks, shots, size, dt, s):
     """Steps 1 and 2, once."""
     pieces, frames = pieces_of(tracks), range(len(shots))
     forward, backward = beliefs(tracks, frames, dt), beliefs(tracks, frames[::-1], dt)
@@ -96,9 +114,15 @@ def rejoined(tracks, shots, dt):
         z0, z1 = coordinates(end.steady), coordinates(start.steady)
         is_near = abs(z1[0] - z0[0]) < L._MAX_DISTANCE * np.exp((z0[2] + z1[2]) / 2)
         if a.track is b.track and j == i + 1:
-            gains[i, j] = max(g + L._TRACKER_BONUS, 0.01)
-        elif gap <= L._MAX_GAP_SECONDS and shots[a.last] == shots[b.first] and is_near:
-            gains[i, j] = max(g, 0) * (same >= 0.3)
+            gains[i, j] = max(g + L.FITTED.tracker_bonus, 0.01)
+        elif shots[a.last] == shots[b.first] and is_near and same >= 0.3:
+            gains[i, j] = max(g, 0) * (gap <= L._MAX_GAP_SECONDS)
+            vanishes = a.last == max(a.track) and may_hide(a.track, a.last, size)
+            appears = b.first == min(b.track) and may_hide(b.track, b.first, size)
+            if vanishes and appears and gap <= L._MAX_HIDDEN_SECONDS:
+                rare = rarity(label_of(b.track), tracks, len(shots), dt, s)
+                hoped = g + L.FITTED.return_weight * (rare - L.FITTED.return_rarity)
+                gains[i, j] = max(gains[i, j], 0.01 * hoped)
     following = best_pairs(gains)
 
     def joined(i):
@@ -156,21 +180,21 @@ def rescored(given, overlaps, inside, spreads, waits, s):
     seen = given > 0
     logits = logit(given.clip(1e-6))
     short = mean(logits, np.sqrt(given), waits, R._HISTORY_FACTOR * s.history_seconds)
-    level = short + R._LONG_WEIGHT * (mean(logits, np.sqrt(given), waits, R._LONG_SECONDS) - short)
-    level += R._RISE_WEIGHT * seen * np.maximum(logits - level, 0)
+    level = short + R.FITTED.long_weight * (mean(logits, given**2, waits, R._LONG_SECONDS) - short)
+    peak = np.max(logits - 0.3 * abs(waits[:, None] - waits), axis=1)
+    level = np.maximum(level, np.minimum(level + R.FITTED.lift, peak))
 
     support = mean(seen, np.ones(len(seen)), waits, R._AGREEMENT_SECONDS)
     judged = seen * (seen.sum() > 1)
     total, weight = (two_sided(x, waits, R._AGREEMENT_SECONDS) for x in (judged * overlaps, judged))
-    doubt = np.maximum(R._FULL_AGREEMENT - (total + support / 2) / (weight + 1 / 2), 0)
-    penalty = R._DISAGREEMENT_FACTOR * s.disagreement_penalty * doubt
-    penalty += R._SPARSITY_PENALTY * (1 - support)
+    agreement = (total + support / 2) / (weight + 1 / 2)
+    doubt = spreads * s.disagreement_penalty * np.maximum(R.FITTED.full_agreement - agreement, 0)
 
     gap = abs(waits[:, None] - waits[seen]).min(axis=1)
     beyond = (waits < waits[seen][0]) | (waits > waits[seen][-1])
-    penalty += R._IDLE_FACTOR * s.idle_penalty * gap + R._EXTENSION_PENALTY * beyond
-    penalty += R._OUTSIDE_PENALTY * (1 - inside) * ~seen
-    values = expit(np.where(seen, level, level.clip(max=R._MAX_FILLED_LOGIT)) - spreads * penalty)
+    penalty = R.FITTED.sparsity_penalty * (1 - support) + s.idle_penalty * gap
+    values = expit(level - doubt - spreads * penalty)
+    values = np.array([causal.ranked(*each, s) for each in zip(values, doubt, strict=True)])
     values *= np.where(beyond, s.confident_score * np.maximum(1 - (gap / 0.6) ** 2, 0), 1)
     return values * (seen | ((inside > 0) & (gap <= R._LONG_SECONDS)))
 
@@ -192,7 +216,7 @@ def smooth(frames, size, dt, s):
     for track in by_key.values():
         peak = max(box.score for box in track.values())
         (believed if peak >= s.confident_score else clutter).append(track)
-    tracks = rejoined(rejoined(believed, shots, dt), shots, dt) + clutter
+    tracks = rejoined(rejoined(believed, shots, size, dt, s), shots, size, dt, s) + clutter
     assert len(tracks) <= L._TRACKS_AT_ONCE  # Each such group pools its own errors.
 
     image = np.r_[0, 0, size]

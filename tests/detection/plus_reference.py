@@ -73,6 +73,13 @@ def spread(moments):
     return np.sqrt(np.maximum(square - mean**2, 0.75**2))
 
 
+def ranked(value, doubt, s):
+    """Gives the doubt back, except that a box which it hid stays under the threshold."""
+    undoubted = expit(logit(value) + doubt)
+    withheld = min(undoubted, s.confident_score * (0.9 + 0.1 * undoubted))
+    return undoubted if value >= s.confident_score else max(value, withheld)
+
+
 def floor(score):
     """The least that a box of this score gets."""
     return 0.7 + 0.3 * (score - 0.95) / 0.05 if score >= 0.95 else 0
@@ -118,18 +125,21 @@ class Track(Filters):
         self.box, self.hits, self.idle, self.id, self.stride, self.hidden = box, 0, 0, -1, 0, False
         self.strengths, self.logits, self.overlaps = np.zeros((3, 2))  # Each a sum and its weight.
         self.recent, self.votes, self.overlap = logit(box.score), 0, float(is_new_shot)
+        self.peak = -np.inf
 
     @property
     def strength(self):
         return self.strengths[0] / self.strengths[1]
 
     def predict(self, dt, stream):
-        self.x[..., 1] *= np.exp(-T._DAMPING[:, 0] * dt * (self.idle > 0))
+        self.x[..., 1] *= np.exp(-np.array(T.FITTED.damping)[[0, 1, 2, 2]] * dt * (self.idle > 0))
         self.advance(dt)
         self.z, velocity, error = self.belief(stream)
         self.speed = velocity / unit(self.z)
         self.stride = max(np.hypot(*self.speed[:2]) * dt, 0.7 * self.stride)
-        self.variance = variance(T.MODEL, error, self.speed, self.hits, self.idle, self.idle + dt)
+        self.variance = variance(
+            T.FITTED.match, error, self.speed, self.hits, self.idle, self.idle + dt
+        )
 
     def warp(self, zoom, shift):
         offset = np.r_[shift, np.log([zoom, zoom])]
@@ -140,17 +150,19 @@ class Track(Filters):
     def gain(self, box, dt, s):
         z, overlap = coordinates(box.box), iou(corners(self.z), box.box)
         d, same = ((z - self.z) / unit(z)) ** 2, self.votes @ box.probs / self.votes.sum()
-        change = min(abs(logit(box.score) - self.recent), 3) / (1 + T._LOGIT_FADING * self.idle)
-        g = match_gain(T.MODEL, d, self.variance, overlap, change, same)
-        g += T._STRENGTH_WEIGHT * np.log(box.score + 0.02)
+        change = min(abs(logit(box.score) - self.recent), 3) / (
+            1 + T.FITTED.logit_fading * self.idle
+        )
+        g = match_gain(T.FITTED.match, d, self.variance, overlap, change, same)
+        g += T.FITTED.strength_weight * np.log(box.score + 0.02)
         if same < 0.1 and overlap < 0.6 + 0.4 * self.idle:
             g = 0
         leap = 0 if self.idle else 5 if self.hits == 1 else 1 + 2.5 * self.stride
         near = overlap > 0.7 or (d[:2].sum() < leap**2 and d[2:].sum() < 0.05)
         if near and same > 0.5 and min(self.strength, box.score) >= s.confident_score:
             g = max(g, 0.1 / (1 + d[:2].sum() + 20 * d[2:].sum()))
-        priority = np.sqrt(self.strength * box.score * min(self.hits / T._PRIORITY_HITS, 1))
-        return max(g, 0) * priority * np.exp(-T._PRIORITY_FADING * self.idle)
+        priority = np.sqrt(self.strength * box.score * min(self.hits / T.FITTED.priority_hits, 1))
+        return max(g, 0) * priority * np.exp(-T.FITTED.priority_fading * self.idle)
 
     def correct(self, box, dt, s):
         z, self.overlap = coordinates(box.box), iou(corners(self.z), box.box)
@@ -162,8 +174,10 @@ class Track(Filters):
 
     def remember(self, box, dt, s):
         self.hits, self.idle, self.latest = self.hits + 1, 0, logit(box.score)
-        self.strengths = self.strengths * np.exp(-dt / T._STRENGTH_SECONDS) + [box.score, 1]
-        self.recent = self.latest + np.exp(-dt / T._LOGIT_SECONDS) * (self.recent - self.latest)
+        self.strengths = self.strengths * np.exp(-dt / T.FITTED.strength_seconds) + [box.score, 1]
+        self.recent = self.latest + np.exp(-dt / T.FITTED.logit_seconds) * (
+            self.recent - self.latest
+        )
         self.votes = self.votes * np.exp(-dt / s.class_seconds) + box.score**2 * box.probs
         self.logits = self.logits + box.score * np.array([self.latest, 1])
         self.overlaps = self.overlaps + np.array([self.overlap, 1])
@@ -256,24 +270,20 @@ def has_left(box, velocity, idle, size):
 
 
 def score(track, tracks, spread, s):
-    front = [x for x in tracks if x.box and (not track.box or x.logit > track.logit)]
+    front = [x for x in tracks if x.box and (not track.box or x.mean > track.mean)]
     crowding = max([iou(x.placed, track.placed) for x in front], default=0)
     if track.box:
         value = expit(track.logit)
     else:
-        covered = max([shared_area(x.placed, track.placed) * x.box.score for x in front], default=0)
-        covered /= shared_area(track.placed, track.placed) + 1e-10
-        penalty = s.miss_penalty + R._UNCERTAINTY_PENALTY * np.sqrt(track.variance[:2].sum())
-        penalty += s.idle_penalty * track.idle * (1 - R._OCCLUSION_EXCUSE * covered)
-        value = expit(min(track.logit, R._MAX_COASTING_LOGIT) - spread * penalty)
+        penalty = s.miss_penalty + R.FITTED.uncertainty_penalty * np.sqrt(track.variance[:2].sum())
+        penalty += s.idle_penalty * track.idle
+        value = expit(track.logit - spread * penalty)
         value *= max(1 - track.idle**2, 0) * (s.confident_score if track.hits < 3 else 1)
-    ranked = expit(logit(value) + track.doubt)
-    if value < s.confident_score:
-        ranked = max(value, min(ranked, s.confident_score * (0.9 + 0.1 * ranked)))
-    ranked *= s.duplicate_weight if crowding > 0.84 else 1
+    value = ranked(value, track.doubt, s)
+    value *= s.duplicate_weight if crowding > 0.84 else 1
     if track.box:
-        return max(ranked, floor(track.box.score))
-    return ranked if track.is_in_view and not track.hidden else 0
+        return max(value, floor(track.box.score))
+    return value if track.is_in_view and not track.hidden else 0
 
 
 def follow(frames, dt, s):
@@ -288,7 +298,7 @@ def follow(frames, dt, s):
         boxes = merged(frame, s)
 
         def lifetime(x):
-            patience = x.strength**T._PATIENCE_POWER * min(x.hits / T._PATIENCE_HITS, 1)
+            patience = x.strength**T.FITTED.patience_power * min(x.hits / T.FITTED.patience_hits, 1)
             return s.track_seconds * (patience if x.idle else 1)
 
         tracks = [x for x in tracks if x.idle + dt <= 1.001 * lifetime(x)]
@@ -321,7 +331,7 @@ def follow(frames, dt, s):
             pooled_weight += track.box.score**2
         taken = {track.box.query for track in tracks if track.box}
         for box in boxes:
-            if box.query not in taken and box.score >= T._MIN_BIRTH_STRENGTH:
+            if box.query not in taken and box.score >= T.FITTED.min_birth_strength:
                 tracks.append(Track(box, t == 0 or is_cut))
 
         reached = np.vstack([reached, *(track.box.box for track in tracks if track.box)])
@@ -343,16 +353,17 @@ def follow(frames, dt, s):
             )
             if track.box and iou(track.placed, track.box.box) < 0.5:
                 track.placed = track.box.box
-            mean = track.logits[0] / track.logits[1]
-            change, prior = track.latest - mean, R._AGREEMENT_PRIOR
+            track.mean = mean = track.logits[0] / track.logits[1]
+            change, prior = track.latest - mean, R.FITTED.agreement_prior
             agreement = (track.overlaps[0] + prior) / (track.overlaps[1] + prior)
             track.doubt = (
                 spreads[track.votes.argmax()]
                 * s.disagreement_penalty
-                * max(R._FULL_AGREEMENT - agreement, 0)
+                * max(R.FITTED.full_agreement - agreement, 0)
             )
-            track.logit = mean + (R._RISE_WEIGHT if change > 0 else R._DIP_WEIGHT) * change
-            track.logit -= track.doubt
+            level = mean + (1 if change > 0 else R.FITTED.dip_weight) * change
+            track.peak = max(track.peak - 0.3 * dt, track.latest if track.box else logit(1e-6))
+            track.logit = max(level, min(level + R.FITTED.lift, track.peak)) - track.doubt
         rows = []
         for track in tracks:
             value = score(track, tracks, spreads[track.votes.argmax()], s)

@@ -180,6 +180,22 @@ def test_a_still_object_keeps_its_id_through_seconds_of_occlusion(follow, second
     assert set(found.track_ids[found.valid & (found.labels == 0)]) == {0}
 
 
+@pytest.mark.parametrize(("arrivals", "returns"), [(0, True), (12, False)])
+def test_offline_a_newcomer_in_mid_view_is_one_that_hid_only_where_few_arrive(arrivals, returns):
+    rng = np.random.default_rng(0)
+    others, frames = box_at(np.c_[np.linspace(80, 1200, 12), [700] * 12], [40, 90]), []
+    for t in range(60):
+        centres = [[400, 300]] * (t < 20) + [[540, 310]] * (t >= 44)
+        own = box_at(np.reshape(centres, (-1, 2)), [60, 150])
+        present = others[[index >= arrivals or t > 4 + 3 * index for index in range(12)]]
+        boxes = jittered(rng, np.r_[own, present])
+        frames.append(frame_of(boxes, [0.99] * len(boxes), time=t / 10))
+    found = play(make_adapter(), frames)[1]
+    assert found.track_ids[0, 0] != found.track_ids[-1, 0]
+    ids = smooth(found).track_ids[:, 0]
+    assert (ids[0] == ids[-1]) == returns
+
+
 @seeded
 def test_boxes_reach_past_the_image_only_if_the_detector_s_do(follow, seed):
     rng = np.random.default_rng(seed)

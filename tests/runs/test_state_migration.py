@@ -137,23 +137,26 @@ def test_version_1_moments_are_divided_among_large_tensors(old, monkeypatch):
         start += weight.size
 
 
-def test_version_3_keeps_everything_and_knows_no_colours(tmp_path):
-    state = load_state(FOLDER / "version_3.npz", make_adapter(max_tracks=16).init(SPEC))
-    save_state(tmp_path / "s.npz", state)
-    before, after = np.load(FOLDER / "version_3.npz"), np.load(tmp_path / "s.npz")
-    assert before["state/layers/plus_rescoring/next_id"] > 3
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_later_version_keeps_everything_and_gains_what_it_lacked(tmp_path, version):
+    path = FOLDER / f"version_{version}.npz"
+    save_state(tmp_path / "s.npz", load_state(path, make_adapter(max_tracks=16).init(SPEC)))
+    before, after = dict(np.load(path)), np.load(tmp_path / "s.npz")
+    scoring = "state/layers/plus_rescoring"
+    assert before[f"{scoring}/next_id"] > 3 and before.pop("state_version") == version
+    assert set(before) < set(after)
+    before[f"{scoring}/peak_logit"] = before[f"{scoring}/latest_logit"]
     for key in set(after) - {"state_version"}:
-        is_new = "/colour/" in key or key.endswith("/lapse")
-        np.testing.assert_array_equal(after[key], 0 if is_new else before[key])
+        np.testing.assert_array_equal(after[key], before.get(key, 0))
 
 
-def test_today_s_keys_are_those_of_version_4(tmp_path):
+def test_today_s_keys_are_those_of_version_5(tmp_path):
     """A renamed field or layer would orphan users' files. It needs a migration, not a new list."""
     keys = set()
     for name in METHODS:
         save_state(tmp_path / "s.npz", adapter_of(name).init(SPEC))
         keys |= set(np.load(tmp_path / "s.npz"))
-    assert sorted(keys) == (FOLDER / "keys_of_version_4.txt").read_text().split()
+    assert sorted(keys) == (FOLDER / "keys_of_version_5.txt").read_text().split()
 
 
 def test_an_offline_checkpoint_keeps_its_tracks_and_ids(tmp_path):

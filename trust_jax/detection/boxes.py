@@ -41,13 +41,8 @@ def intersection(a: Any, b: Any) -> Any:
     """The area that broadcast pairs of boxes share."""
     where = a.__array_namespace__().where  # On a CPU it beats minimum, which must look for NaN.
 
-    def overlap(axis: int) -> Float[Array, " *boxes"]:
-        low_a, low_b, high_a, high_b = (
-            a[..., axis],
-            b[..., axis],
-            a[..., axis + 2],
-            b[..., axis + 2],
-        )
+    def overlap(axis: int) -> Any:
+        low_a, high_a, low_b, high_b = (x[..., i] for x in (a, b) for i in (axis, axis + 2))
         length = where(high_a < high_b, high_a, high_b) - where(low_a > low_b, low_a, low_b)
         return where(length > 0, length, 0)
 

@@ -130,13 +130,18 @@ def state(stored: Mapping[str, Any], version: int, expected: Mapping[str, Any]) 
     return parts
 
 
-def with_pixel_state(
+def with_added_arrays(
     stored: dict[str, Any], version: int, expected: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Before version 4, trust_plus's tracks had no colours, and a clock no lapse. 0 says that."""
-    added = ("/plus_tracker/colour/", "/clock/lapse")
-    names = [name for name in expected if version < 4 and any(part in name for part in added)]
-    return stored | {name: np.zeros(expected[name].shape, np.float32) for name in names}
+    """Version 4 added colours and a clock's lapse, which 0 leaves unknown. Version 5 added peaks."""
+    added = {}
+    for name in expected:
+        if version < 4 and ("/plus_tracker/colour/" in name or "/clock/lapse" in name):
+            added[name] = np.zeros(expected[name].shape, np.float32)
+        latest = name.replace("/plus_rescoring/peak_logit", "/plus_rescoring/latest_logit")
+        if version < 5 and latest != name and latest in stored:
+            added[name] = stored[latest]
+    return stored | added
 
 
 def _detection_static(static: Iterator[str]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from trust_jax.settings import Settings, upgraded_settings
 
 State = TypeVar("State")
 
-VERSION = 4
+VERSION = 5
 
 
 def save_state(path: str | os.PathLike, state: Any) -> None:
@@ -75,7 +75,7 @@ def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -
     except (LookupError, TypeError, json.JSONDecodeError) as error:
         raise InputError(f"{path} is damaged: its settings cannot be read.") from error
 
-    _check_same(path, stored := migrate.with_pixel_state(stored, version, expected), expected)
+    _check_same(path, stored := migrate.with_added_arrays(stored, version, expected), expected)
     return jax.tree.unflatten(structure, [_load(path, stored[k], expected[k]) for k in expected])
 
 

@@ -22,32 +22,47 @@ from trust_jax.filters.multiple_model import MultipleModel, measurement_noise, u
 from trust_jax.filters.running import RunningMean
 
 Indices = Int[np.ndarray, " n"]
+_Ends = tuple[Bool[np.ndarray, " n"], Bool[np.ndarray, " n"]]  # Which boxes are last, and first.
 
-MODEL = MatchModel(
-    error_growth=3.1,
-    jitter=0.0078,
-    speed_error=0.27,
-    drift=0.029,
-    first_drift=(0.41, 0.059),
-    freedom=5.4,
-    bias=8.7,
-    each_error=(0.92, 0.82, 0.23, 0.6),
-    joint_error=0.41,
-    vagueness=0.26,
-    overlap=3.4,
-    distance=0.56,
-    logit_change=0.95,
-    other_class=1.6,
-)
 _ROUNDS = 2
 _TRACKS_AT_ONCE = 64
 _CUT_IOU = 0.39
 _MAX_GAP_SECONDS, _MAX_DISTANCE = 2.2, 8  # The distance is in widths.
+_MAX_HIDDEN_SECONDS = 5.0  # Between two whole tracks.
 _MEAN_SECONDS = 0.67
-_DAMPING = np.array([[0.54], [3.6], [3.6], [3.6]])  # Per second of a gap.
-_TURN_PENALTY, _TURN_SECONDS = 0.14, 0.031
-_GAP_PENALTY, _SHORTNESS_PENALTY, _STRENGTH_WEIGHT = 0.56, 0.75, 1.2
-_TRACKER_BONUS = 1.2  # For a link that the tracker made.
+_SETTLED_HITS, _MARGIN = 10, 0.1  # The margin is in widths.
+_USUAL_ARRIVALS, _PRIOR_OBJECTS = 0.1, 0.6  # New objects for each second that one is in view.
+_ARRIVAL_SECONDS = 0.5  # A track is an arrival once it has been confident for this long.
+_LAST_RESORT = 0.01
+
+
+class Constants(NamedTuple):
+    """What `experiments.plus.fit` searches."""
+
+    match: MatchModel = MatchModel(
+        error_growth=3.1,
+        jitter=0.0078,
+        speed_error=0.27,
+        drift=0.029,
+        first_drift=(0.41, 0.059),
+        freedom=5.4,
+        bias=9.0,
+        each_error=(0.92, 0.82, 0.23, 0.6),
+        joint_error=0.41,
+        vagueness=0.26,
+        overlap=3.4,
+        distance=0.56,
+        logit_change=0.95,
+        other_class=1.6,
+    )
+    damping: tuple[float, float] = (0.54, 3.6)  # Sideways and in other ways, per second of a gap.
+    gap_penalty: float = 0.56
+    tracker_bonus: float = 2.0  # For a link that the tracker made.
+    return_weight: float = 6.0
+    return_rarity: float = 0.5  # From this rarity on, a return needs less than another link does.
+
+
+FITTED = Constants()
 
 
 class Boxes(NamedTuple):
@@ -93,29 +108,59 @@ class _Belief(NamedTuple):
     velocity: Any
     error: Any
     logit: Any
-    strength: Any
     hits: Any
+
+
+class Pairs(NamedTuple):
+    """The links to choose from, each from the last box of one piece to the first of another.
+
+    Attributes:
+        end, start: Those boxes' rows.
+        forward, backward: The beliefs there.
+        gap: In seconds.
+        same_class: The probability that the pieces' classes agree.
+        is_linked: Whether the two are linked now.
+        may_return: Whether they end and start two settled tracks, away from the image's sides.
+        rarity: How seldom new objects arrive, as the logarithm of a ratio to the usual.
+    """
+
+    end: Indices
+    start: Indices
+    forward: _Belief
+    backward: _Belief
+    gap: Float[np.ndarray, " n"]
+    same_class: Float[np.ndarray, " n"]
+    is_linked: Bool[np.ndarray, " n"]
+    may_return: Bool[np.ndarray, " n"]
+    rarity: Float[np.ndarray, " n"]
 
 
 def relink(found: Boxes, trace: Any, settings: Mapping[str, Any], first_frame: int) -> Indices:
     """Returns each box's track, as the row of its first box. Links before `first_frame` stay."""
     track = np.unique(found.track, return_index=True)[1][found.track]
-    peak = found.per_track(np.maximum, found.score)[found.track]
-    rows = np.flatnonzero(peak >= settings["confident_score"])  # The rest is clutter.
-    believed = found.take(rows)
+    rows, kept = believed(found, settings)
     for _ in range(_ROUNDS if len(rows) else 0):
-        believed = believed._replace(track=np.unique(track[rows], return_inverse=True)[1])
-        first = _rejoined(believed, trace, settings["score_ceiling"], first_frame)
-        while (first[first] != first).any():
-            first = first[first]
+        first = joined(*cut(kept, trace, settings, first_frame), FITTED)
         if (track[rows] == rows[first]).all():
             break
         track[rows] = rows[first]
+        kept = kept._replace(track=np.unique(first, return_inverse=True)[1])
     return track
 
 
-def _rejoined(found: Boxes, trace: Any, ceiling: float, first_frame: int) -> Indices:
-    """Returns the row before each box in its new track, or its own if it is the first."""
+def believed(found: Boxes, settings: Mapping[str, Any]) -> tuple[Indices, Boxes]:
+    """Returns the rows and boxes of the tracks that were ever confident. The rest is clutter."""
+    peak = found.per_track(np.maximum, found.score)[found.track]
+    rows = np.flatnonzero(peak >= settings["confident_score"])
+    return rows, found.take(rows)._replace(
+        track=np.unique(found.track[rows], return_inverse=True)[1]
+    )
+
+
+def cut(
+    found: Boxes, trace: Any, settings: Mapping[str, Any], first_frame: int
+) -> tuple[Indices, Pairs | None]:
+    """Returns the row before each box in its piece, or its own, and the links in doubt."""
     order, own = np.argsort(found.track, kind="stable"), np.arange(len(found.track))
     follows = np.diff(found.track[order]) == 0
     before, after = own.copy(), own.copy()
@@ -124,28 +169,64 @@ def _rejoined(found: Boxes, trace: Any, ceiling: float, first_frame: int) -> Ind
     is_cut = _cuts(found, before, after, np.cumsum(trace.observed)[found.frame])
     is_start = (is_cut[before] | (before == own)) & (found.frame >= first_frame)
     is_end = is_cut & ((after == own) | is_start[after])
-    end, start = _pairs(found, is_end, is_start, after, trace)
+    may_hide = _may_hide(found, trace.image_size)
+    vanishes, appears = may_hide & (after == own), may_hide & (before == own)
+    end, start = _pairs(found, (is_end, is_start), (vanishes, appears), after, trace)
     if (after[end] == start).all():  # The tracker's links have no rival.
-        return before
+        return before, None
 
-    forward, backward = _beliefs(found, trace.interval, ceiling)
+    forward, backward = _beliefs(found, trace.interval, settings["score_ceiling"])
     votes = found.per_track(np.add, class_votes(found.score, found.class_probs))  # type: ignore[arg-type]
     probs = votes / (votes.sum(axis=1, keepdims=True) + TINY)
-    same_class = np.einsum("nk,nk->n", probs[found.track[end]], probs[found.track[start]])
     times = np.cumsum(trace.interval)[found.frame]
-    gain = _gain(
+    rarity = _rarity(found, probs.argmax(axis=1), trace.interval, settings["confident_score"])
+    return np.where(is_start, own, before), Pairs(
+        end,
+        start,
         _Belief._make(field[..., end] for field in forward),
         _Belief._make(field[..., start] for field in backward),
-        times[start] - times[end],
-        same_class,
+        gap=times[start] - times[end],
+        same_class=np.einsum("nk,nk->n", probs[found.track[end]], probs[found.track[start]]),
+        is_linked=after[end] == start,
+        may_return=vanishes[end] & appears[start],
+        rarity=rarity[found.track[start]],
+    )
+
+
+def joined(before: Indices, pairs: Pairs | None, constants: Constants) -> Indices:
+    """Makes the best links. Returns each box's track, as the row of its first box."""
+    first = before.copy()
+    if pairs is not None:
+        end, start = _best_pairs(pairs.end, pairs.start, _worth(pairs, constants))
+        first[start] = end
+    while (first[first] != first).any():
+        first = first[first]
+    return first
+
+
+def _worth(pairs: Pairs, constants: Constants) -> Float[np.ndarray, " n"]:
+    gains = gain(pairs, constants)
+    # Where new objects are rare, one that appears in mid-view is likely one that was hidden there.
+    hoped = gains + constants.return_weight * (pairs.rarity - constants.return_rarity)
+    new = np.maximum(
+        gains * (pairs.gap <= _MAX_GAP_SECONDS), pairs.may_return * _LAST_RESORT * hoped
     )
     # The tracker's links give way only to better ones, so a fast or parked object keeps its id.
-    kept = np.maximum(gain + _TRACKER_BONUS, 0.01)
-    gain = np.where(after[end] == start, kept, gain * (same_class >= 0.3))
-    end, start = _best_pairs(end, start, gain)
-    before[is_start] = own[is_start]
-    before[start] = end
-    return before
+    kept = np.maximum(gains + constants.tracker_bonus, _LAST_RESORT)
+    return np.where(pairs.is_linked, kept, new * (pairs.same_class >= 0.3))
+
+
+def _rarity(
+    found: Boxes, labels: Indices, intervals: np.ndarray, confident: float
+) -> Float[np.ndarray, " tracks"]:
+    """How seldom objects of each track's class arrive, for how many are in view. 0 is usual."""
+    seconds = found.per_track(np.add, (found.score >= confident) * intervals[found.frame])
+    is_new = found.per_track(np.minimum, found.frame, len(intervals)) > found.frame[0] + 3
+    in_view, arrivals = (
+        np.bincount(labels, each)[labels] / intervals.sum()
+        for each in (seconds, is_new & (seconds > _ARRIVAL_SECONDS))
+    )
+    return np.log((in_view + _PRIOR_OBJECTS) / (arrivals / _USUAL_ARRIVALS + _PRIOR_OBJECTS))
 
 
 def _cuts(found: Boxes, before: Indices, after: Indices, seen: Indices) -> Bool[np.ndarray, " n"]:
@@ -153,7 +234,8 @@ def _cuts(found: Boxes, before: Indices, after: Indices, seen: Indices) -> Bool[
     vanishes, appears = seen[after] != seen + 1, seen[before] != seen - 1
     is_cut = vanishes.copy()
     for rows in np.split(np.arange(len(seen)), np.flatnonzero(np.diff(found.frame)) + 1):
-        changing = rows[vanishes[rows] | appears[rows]]
+        if not len(changing := rows[vanishes[rows] | appears[rows]]):
+            continue
         near = np.asarray(boxes.iou(found.box[changing, None], found.box[rows])) > _CUT_IOU
         is_cut[rows[near[vanishes[changing]].any(axis=0)]] = True
         crossed = rows[near[appears[changing]].any(axis=0)]
@@ -161,11 +243,18 @@ def _cuts(found: Boxes, before: Indices, after: Indices, seen: Indices) -> Bool[
     return is_cut
 
 
+def _may_hide(found: Boxes, sizes: Float[np.ndarray, "frames 2"]) -> Bool[np.ndarray, " n"]:
+    """Which boxes are of settled tracks, and too far from the sides to be leaving by them."""
+    left, right = found.box[:, ::2].T
+    is_inside = np.minimum(left, sizes[found.frame, 0] - right) > _MARGIN * (right - left)
+    return is_inside & (np.bincount(found.track)[found.track] >= _SETTLED_HITS)
+
+
 def _pairs(
-    found: Boxes, is_end: np.ndarray, is_start: np.ndarray, after: Indices, trace: Any
+    found: Boxes, pieces: _Ends, hidden: _Ends, after: Indices, trace: Any
 ) -> Int[np.ndarray, "2 pairs"]:
     """Each end with the start that it had, and with the others that come soon and near after it."""
-    ends, starts = np.flatnonzero(is_end), np.flatnonzero(is_start)
+    (ends, starts), (vanishes, appears) = map(np.flatnonzero, pieces), hidden
     time, shot = (np.cumsum(x)[found.frame] for x in (trace.interval, trace.cut))
     x, width = found.steady[:, ::2].mean(axis=1), found.steady[:, 2] - found.steady[:, 0]
     linked = ends[after[ends] != ends]
@@ -173,7 +262,8 @@ def _pairs(
     for group in np.split(ends, np.flatnonzero(np.diff(found.frame[ends])) + 1):
         end = group[:, None]
         gap = time[starts] - time[end]
-        possible = (gap > 0) & (gap <= _MAX_GAP_SECONDS) & (shot[starts] == shot[end])
+        longest = np.where(vanishes[end] & appears[starts], _MAX_HIDDEN_SECONDS, _MAX_GAP_SECONDS)
+        possible = (gap > 0) & (gap <= longest) & (shot[starts] == shot[end])
         possible &= (x[starts] - x[end]) ** 2 < _MAX_DISTANCE**2 * width[starts] * width[end]
         row, column = np.nonzero(possible & (after[end] != starts))
         pairs.append(np.stack([group[row], starts[column]]))
@@ -213,8 +303,7 @@ def _filter(
         motion = motion.predict(seconds).update(measured, noise, strength, born, seconds)
         kept = jnp.exp(-seconds / _MEAN_SECONDS)
         means = means.add(jnp.stack([to_logit(score), strength]), score > 0, kept)
-        logit, usual = means.mean
-        belief = _Belief(motion.position, motion.velocity, motion.error, logit, usual, hits)
+        belief = _Belief(motion.position, motion.velocity, motion.error, means.mean[0], hits)
         return (motion, means), belief
 
     tracks = scores.shape[1]
@@ -223,24 +312,20 @@ def _filter(
     return jax.lax.scan(step, start, frames)[1]
 
 
-def _gain(end: _Belief, start: _Belief, gap: np.ndarray, same_class: np.ndarray) -> np.ndarray:
-    """Compares two pieces halfway through the `gap` between them."""
-    unit, travel = units((end.position + start.position) / 2), gap / 2 / (1 + _DAMPING * gap)
+def gain(pairs: Pairs, constants: Constants) -> Float[np.ndarray, " n"]:
+    """Compares two pieces halfway through the gap between them."""
+    end, start, gap, model = pairs.forward, pairs.backward, pairs.gap, constants.match
+    damping = np.float32(constants.damping)[[0, 1, 1, 1], None]
+    unit, travel = units((end.position + start.position) / 2), gap / 2 / (1 + damping * gap)
     ahead, behind = end.position + travel * end.velocity, start.position - travel * start.velocity
     variance = sum(
-        MODEL.variance(side.error, side.velocity / unit, side.hits, gap, gap)
+        model.variance(side.error, side.velocity / unit, side.hits, gap, gap)
         for side in (end, start)
     )
     overlap = boxes.iou(boxes.from_coordinates(ahead), boxes.from_coordinates(behind))
     squares, change = ((ahead - behind) / unit) ** 2, logit_change(end.logit, start.logit)
-    turn = ((end.velocity - start.velocity) / unit * _TURN_SECONDS) ** 2 / variance
-    return (
-        MODEL.gain(squares, variance, overlap, change, same_class)
-        - _TURN_PENALTY * np.log1p(turn[:2]).sum(axis=0)
-        - _GAP_PENALTY * np.log1p(10 * gap)
-        + _SHORTNESS_PENALTY * np.log(np.minimum(end.hits, start.hits).clip(max=10) / 10)
-        + _STRENGTH_WEIGHT * np.log(end.strength * start.strength + TINY)
-    )
+    matching = model.gain(squares, variance, overlap, change, pairs.same_class)
+    return matching - constants.gap_penalty * np.log1p(10 * gap)
 
 
 def _best_pairs(left: Indices, right: Indices, gain: np.ndarray) -> tuple[Indices, Indices]:

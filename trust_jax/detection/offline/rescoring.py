@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 from trust_jax.detection import boxes
 from trust_jax.detection.plus import flow
 from trust_jax.detection.plus import scores as scale
+from trust_jax.detection.plus.scores import Values
 from trust_jax.filters.arrays import to_simplex
 from trust_jax.filters.multiple_model import PerTrack, Steering, measurement_noise, smooth_motion
 from trust_jax.filters.running import two_sided_mean, two_sided_sum
@@ -23,16 +24,35 @@ MAX_REACH_SECONDS = 1.2
 
 _REACH_SECONDS = 0.6  # How far it extends into frames in which it was missed.
 _AGREEMENT_SECONDS, _LONG_SECONDS = 0.66, 3.8
-_LONG_WEIGHT, _RISE_WEIGHT = 0.45, 0.17
-_FULL_AGREEMENT = 0.84
-_SPARSITY_PENALTY = 0.13  # Times the share of nearby frames in which the track was missed.
-_EXTENSION_PENALTY = 0.87  # Before the first box and after the last.
-_OUTSIDE_PENALTY = 1.6  # Times the share of a filled-in box that is outside the image.
-_MAX_FILLED_LOGIT = 3.0
-# With hindsight, these factors apply to the settings of the causal pass.
-_HISTORY_FACTOR, _DISAGREEMENT_FACTOR, _IDLE_FACTOR = 0.65, 1.9, 0.33
+_HISTORY_FACTOR = 0.65  # Of `history_seconds`, as the mean runs both ways.
 _FLOW_ROUNDS = 2  # The first path may miss its object at a turn, and so measure the wrong flow.
 _SHOT_SECONDS = 50.0  # A cut counts as this long a wait, so that no mean reaches across it.
+
+
+class Constants(NamedTuple):
+    """What `experiments.plus.fit` searches."""
+
+    long_weight: float = 0.37
+    lift: float = 0.38
+    full_agreement: float = 0.89
+    sparsity_penalty: float = 0.86  # Times the share of nearby frames without a box.
+
+
+FITTED = Constants()
+
+
+class Evidence(NamedTuple):
+    """All that a track's score follows from, in each frame."""
+
+    is_present: Bool[Array, " *n"]
+    short_logit: Values
+    long_logit: Values
+    peak_logit: Values
+    agreement: Values
+    support: Values  # The share of nearby frames in which it has a box.
+    spread: Values
+    gap: Values  # Seconds of misses to its nearest box.
+    is_extension: Bool[Array, " *n"]
 
 
 class Paths(NamedTuple):
@@ -51,7 +71,9 @@ def camera(frames: Trace) -> tuple[Float[Array, "frames 4"], Float[Array, "frame
 
 
 @jax.jit
-def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spreads: Array) -> Paths:
+def rescore(
+    tracks: Paths, frames: Trace, settings: dict[str, Array], spreads: Array, constants: Constants
+) -> tuple[Paths, Evidence]:
     """Smooths the detector's boxes for some of a window's tracks, and fills their gaps."""
     seen, shot = tracks.scores > 0, jnp.cumsum(frames.cut)
     times = jnp.cumsum(frames.interval) + _SHOT_SECONDS * shot
@@ -66,37 +88,50 @@ def rescore(tracks: Paths, frames: Trace, settings: dict[str, Array], spreads: A
 
     # The means are weighted by score, because a low score mostly says that the object was hidden.
     logits = scale.to_logit(tracks.scores)
-    weights = jnp.sqrt(tracks.scores)
-    short, long = (
-        two_sided_mean(logits, weights, times, seconds).mean
-        for seconds in (_HISTORY_FACTOR * settings["history_seconds"], _LONG_SECONDS)
+    seconds = _HISTORY_FACTOR * settings["history_seconds"]
+    short = two_sided_mean(logits, jnp.sqrt(tracks.scores), times, seconds).mean
+    long = two_sided_mean(logits, tracks.scores**2, times, _LONG_SECONDS).mean
+    faded = scale.PEAK_FADING * times[:, None]
+    peak = jnp.maximum(
+        jax.lax.cummax(logits + faded) - faded, jax.lax.cummax(logits - faded, reverse=True) + faded
     )
-    logit = short + _LONG_WEIGHT * (long - short)
-    logit += _RISE_WEIGHT * seen * jnp.maximum(logits - logit, 0)
 
     support = two_sided_mean(seen, frames.observed[:, None], times, _AGREEMENT_SECONDS).mean
     overlap, has_others = boxes.iou(left_out, tracks.boxes), seen & (seen.sum(axis=0) > 1)
     agreement = two_sided_mean(overlap, has_others, times, _AGREEMENT_SECONDS).add(support, 0.5, 1)
-    penalty = jnp.maximum(_FULL_AGREEMENT - agreement.mean, 0)
-    penalty *= _DISAGREEMENT_FACTOR * settings["disagreement_penalty"]
-    penalty += _SPARSITY_PENALTY * (1 - support)
-
-    extended = one_sided & (gap > 0)
-    unseen = _IDLE_FACTOR * settings["idle_penalty"] * gap + _EXTENSION_PENALTY * extended
-    penalty += jnp.where(seen, 0, unseen + _OUTSIDE_PENALTY * (1 - inside))
-    logit = jnp.where(gap > 0, jnp.minimum(logit, _MAX_FILLED_LOGIT), logit)
-    scores = jax.nn.sigmoid(logit - spreads[probs.argmax(axis=-1)] * penalty)
-    # Past a track's ends the detector saw nothing, so those boxes stay under the threshold.
-    scores *= jnp.where(
-        extended, settings["confident_score"] * scale.fading(gap, _REACH_SECONDS), 1
-    )
 
     since, until = _missed_for(seen, jnp.ones_like(frames.observed), times)
     is_near = jnp.minimum(since, until) <= jnp.where(one_sided, MAX_REACH_SECONDS, _LONG_SECONDS)
     # As in the causal pass, the pixels may carry a box until the next pass or cut.
     is_carried = is_held & (before == 0) & (since < _SHOT_SECONDS)
-    filled = (inside > 0) & (is_near | is_carried)
-    return Paths(placed, jnp.where(seen | filled, scores, 0), probs)
+    evidence = Evidence(
+        is_present=seen | ((inside > 0) & (is_near | is_carried)),
+        short_logit=short,
+        long_logit=long,
+        peak_logit=peak,
+        agreement=agreement.mean,
+        support=support,
+        spread=spreads[probs.argmax(axis=-1)],
+        gap=gap,
+        is_extension=one_sided & (gap > 0),
+    )
+    return Paths(placed, score(evidence, settings, constants), probs), evidence
+
+
+def score(track: Evidence, settings: dict[str, Array], constants: Constants) -> Values:
+    """Steps 4 and 5 of offline smoothing in docs/methods.md."""
+    logit = track.short_logit + constants.long_weight * (track.long_logit - track.short_logit)
+    logit = scale.lifted(logit, track.peak_logit, constants.lift)
+    disagreement = jnp.maximum(constants.full_agreement - track.agreement, 0)
+    doubt = track.spread * settings["disagreement_penalty"] * disagreement
+
+    penalty = constants.sparsity_penalty * (1 - track.support)
+    penalty += settings["idle_penalty"] * track.gap
+    scores = jax.nn.sigmoid(logit - doubt - track.spread * penalty)
+    scores = scale.ranked(scores, doubt, settings["confident_score"])
+    # Past a track's ends the detector saw nothing, so those boxes stay under the threshold.
+    reach = settings["confident_score"] * scale.fading(track.gap, _REACH_SECONDS)
+    return jnp.where(track.is_present, scores * jnp.where(track.is_extension, reach, 1), 0)
 
 
 def _smooth_boxes(

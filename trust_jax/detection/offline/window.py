@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from trust_jax.detection import boxes
+from trust_jax.detection.offline import rescoring
 from trust_jax.detection.offline.linking import Boxes, Indices, relink
-from trust_jax.detection.offline.rescoring import MAX_REACH_SECONDS, Paths, camera, rescore
+from trust_jax.detection.offline.rescoring import MAX_REACH_SECONDS, Paths, camera
 from trust_jax.detection.plus import scores as scale
 from trust_jax.detection.plus.rescoring import (
     MIN_FILTERED_IOU,
@@ -116,7 +117,7 @@ class Window(NamedTuple):
             if name in trace.settings or not isinstance(default, str)
         }
 
-        found, names = _taken_boxes(trace, self.links.roots)
+        found, names = taken_boxes(trace, self.links.roots)
         firsts, track = np.unique(relink(found, trace, settings, PAST), return_inverse=True)
         # A track that begins where an old one did is that one. Any other was split off.
         is_old = np.isin(firsts, np.unique(found.track, return_index=True)[1])
@@ -129,7 +130,7 @@ class Window(NamedTuple):
         named = [each for each in dict.fromkeys(shown.tolist()) if ids[each] == UNMATCHED]
         ids[named] = self.links.next_id + np.arange(len(named))
         rows = rows._replace(track_ids=ids[rows.track_ids])
-        finished = _rewritten(window[PAST:_END], frame, rows, settings["min_score"])
+        finished = rewritten(window[PAST:_END], frame, rows, settings["min_score"])
 
         keys, links = _carried(self.links, found, trace.keys, old_names, ids)
         links = links._replace(next_id=self.links.next_id + len(named))
@@ -141,7 +142,7 @@ class Window(NamedTuple):
         return Window(kept, waiting[BLOCK:], links), list(finished[:count])
 
 
-def _taken_boxes(trace: Any, roots: Mapping[int, int]) -> tuple[Boxes, Indices]:
+def taken_boxes(trace: Any, roots: Mapping[int, int]) -> tuple[Boxes, Indices]:
     """Returns the boxes that the window's tracks took, and each track's name or key."""
     frame, slot = taken = np.nonzero(trace.queries != UNMATCHED)
     keys = np.array([roots.get(key, key) for key in trace.keys[taken].tolist()], int)
@@ -199,17 +200,24 @@ def _smoothed_paths(found: Boxes, trace: Any, settings: dict[str, Any]) -> list[
     for table in found.columns(tracks, len(times)):
         scores: Any = np.where(table != UNMATCHED, found.score[table], 0)
         given = Paths(found.box[table], scores, found.class_probs[table])
-        paths = jax.device_get(rescore(given, trace, settings, spreads))
-        frame, column = np.nonzero(paths.scores[PAST:_END] * (trace.interval[PAST:_END, None] > 0))
-        place = frame + PAST, column
+        paths = jax.device_get(
+            rescoring.rescore(given, trace, settings, spreads, rescoring.FITTED)[0]
+        )
+        place = frame, column = block_rows(paths, trace)
         track = found.track[table.max(axis=0)[column]]
-        parts.append((place[0], track, table[place], *(field[place] for field in paths)))
+        parts.append((frame, track, table[place], *(field[place] for field in paths)))
     columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
     order = np.argsort(columns[0], kind="stable")
     return [column[order] for column in columns]
 
 
-def _rewritten(block: Any, frame: Indices, rows: Any, min_score: Any) -> Detections:
+def block_rows(paths: Paths, trace: Any) -> tuple[Indices, Indices]:
+    """The frame and the column of each box in the block that is being finished."""
+    frame, column = np.nonzero(paths.scores[PAST:_END] * (trace.interval[PAST:_END, None] > 0))
+    return frame + PAST, column
+
+
+def rewritten(block: Any, frame: Indices, rows: Any, min_score: Any) -> Detections:
     """Puts smoothed boxes in their queries' rows. Filled gaps compete for the slots' rows."""
     result = jax.tree.map(np.copy, block._replace(trace=None))
     room = block.trace.keys.shape[1]

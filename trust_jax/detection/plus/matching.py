@@ -6,8 +6,6 @@ box's four coordinates, each in units of its size.
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 _USUAL_VARIANCE = 0.05**2
 _MAX_LOGIT_CHANGE = 3
 
@@ -33,7 +31,7 @@ class MatchModel(NamedTuple):
     def variance(self, error: Any, speed: Any, hits: Any, missed: Any, elapsed: Any) -> Any:
         """Of a prediction `elapsed` seconds ahead, of which the track was `missed` for some."""
         sideways, other = self.first_drift
-        first = np.array([[sideways], [other], [other], [other]], np.float32)
+        first = error.__array_namespace__().asarray([[sideways], [other], [other], [other]])
         return (
             error * (1 + self.error_growth * missed)
             + self.jitter**2

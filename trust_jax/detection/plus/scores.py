@@ -12,6 +12,9 @@ from trust_jax.settings import number
 
 Values = Float[Array, "*n"]
 
+PEAK_FADING = 0.3
+"""A track's best logit counts this much less for each second that it is away."""
+
 _MIN_SPREAD = 0.75
 _ROUNDING = 1e-6
 _MIRRORED_VOTE = 1e-7
@@ -50,6 +53,21 @@ def spread(moments: Float[Array, "*n 3"]) -> Values:
     """The standard deviation of the logits: the unit in which penalties suit any detector."""
     mean, square = (moments[..., power] / (moments[..., 0] + TINY) for power in (1, 2))
     return jnp.sqrt(jnp.maximum(square - mean**2, _MIN_SPREAD**2))
+
+
+def lifted(logit: Values, peak: Values, lift: float) -> Values:
+    """Raises a track's logit towards its `peak`, as a lower score mostly means a hidden object."""
+    return logit + jnp.clip(peak - logit, 0, lift)
+
+
+def ranked(scores: Values, doubt: Values, confident: Any) -> Values:
+    """Gives `scores` back the logits that `doubt` took, as far as that shows no further box.
+
+    Doubt decides well whether to show a track, but says little of its rank.
+    """
+    undoubted = scores / (scores + (1 - scores) * jnp.exp(-doubt) + TINY)
+    withheld = jnp.minimum(undoubted, confident * (0.9 + 0.1 * undoubted))
+    return jnp.where(scores >= confident, undoubted, jnp.maximum(withheld, scores))
 
 
 def fading(missed_for: Values, limit: float) -> Values:

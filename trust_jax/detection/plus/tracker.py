@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from trust_jax.detection import boxes
@@ -26,30 +25,41 @@ from trust_jax.filters.running import RunningMean
 from trust_jax.settings import number
 from trust_jax.types import Detections, DetectorSpec
 
-MODEL = MatchModel(
-    error_growth=1.2,
-    jitter=0.01,
-    speed_error=0.63,
-    drift=0.022,
-    first_drift=(0.47, 0.18),
-    freedom=15.0,
-    bias=8.0,
-    each_error=(0.38, 1.5, 0.0, 1.2),
-    joint_error=1.5,
-    vagueness=0.0,
-    overlap=4.5,
-    distance=1.7,
-    logit_change=1.4,
-    other_class=1.9,
-)
-_STRENGTH_WEIGHT = 1.3
+
+class Constants(NamedTuple):
+    """What `experiments.plus.fit` searches. The step takes them as an argument, for its `vmap`."""
+
+    match: MatchModel = MatchModel(
+        error_growth=1.2,
+        jitter=0.01,
+        speed_error=0.63,
+        drift=0.022,
+        first_drift=(0.47, 0.18),
+        freedom=15.0,
+        bias=8.0,
+        each_error=(0.38, 1.5, 0.0, 1.2),
+        joint_error=1.5,
+        vagueness=0.0,
+        overlap=4.5,
+        distance=1.7,
+        logit_change=1.4,
+        other_class=1.9,
+    )
+    damping: tuple[float, float, float] = (0.58, 2.0, 2.5)  # Of x, y and size, per missed second.
+    strength_weight: float = 1.3
+    strength_seconds: float = 0.49
+    logit_seconds: float = 0.64
+    logit_fading: float = 0.9  # Per second: a missed track's last score says less and less.
+    priority_hits: float = 18.0
+    priority_fading: float = 0.2
+    patience_hits: float = 7.2
+    patience_power: float = 0.61
+    min_birth_strength: float = 0.14
+
+
+FITTED = Constants()
+
 _FAINT = 0.02  # Strengths under this count as alike.
-_DAMPING = np.array([[0.58], [2.0], [2.5], [2.5]], np.float32)  # Per second while missed.
-_STRENGTH_SECONDS, _LOGIT_SECONDS = 0.49, 0.64
-_LOGIT_FADING = 0.9  # Per second: a missed track's last score says less and less.
-_PRIORITY_HITS, _PRIORITY_FADING = 18.0, 0.2
-_PATIENCE_HITS, _PATIENCE_POWER = 7.2, 0.61
-_MIN_BIRTH_STRENGTH = 0.14
 _RESERVED_SLOTS = 0.2  # The share of the slots that only confident boxes may take.
 _FIRST_LEAP, _LEAP_STRIDES = 5, 2.5  # A fast object's reach: in its sizes, then in its strides.
 _LEAP_IOU = 0.2  # Under this overlap with its prediction, a box restarts its track's motion.
@@ -111,7 +121,10 @@ def _init(spec: DetectorSpec, settings: PlusTrackerSettings) -> PlusTrackerState
 
 
 def _step(
-    state: PlusTrackerState, found: Detections, context: Context[PlusTrackerSettings]
+    state: PlusTrackerState,
+    found: Detections,
+    context: Context[PlusTrackerSettings],
+    constants: Constants = FITTED,
 ) -> tuple[PlusTrackerState, Detections, Tracks, TrackFit]:
     settings, clock, candidates = context.settings, context.clock, context[Candidates]
     scores, strength = candidates.take(found.scores), state.strength.mean
@@ -127,11 +140,17 @@ def _step(
     size = jnp.where(clock.observed, context.frame.image_size, state.image_size)
     was_known = (state.image_size > 0) & (state.image_size < UNKNOWN_SIDE)
     resized = jnp.where(was_known, size / state.image_size, 1)
-    slots = state.slots.without_expired(_lifetimes(state) * settings.track_seconds, context)
-    motion, camera, lost = _predict(state.motion.warp(resized, jnp.zeros((2, 1))), slots, context)
+    slots = state.slots.without_expired(
+        _lifetimes(state, constants) * settings.track_seconds, context
+    )
+    damping = jnp.array([*constants.damping, constants.damping[-1]])[:, None] * (slots.idle > 0)
+    motion = state.motion.warp(resized, jnp.zeros((2, 1)))
+    motion, camera, lost = _predict(
+        motion.slowed(jnp.exp(-damping * clock.interval)), slots, context
+    )
     position, elapsed = motion.position, slots.idle + clock.observed_interval
-    speed = motion.velocity / units(position)
-    variance = MODEL.variance(motion.error, speed, jnp.maximum(slots.hits, 1), slots.idle, elapsed)
+    speed, hits = motion.velocity / units(position), jnp.maximum(slots.hits, 1)
+    variance = constants.match.variance(motion.error, speed, hits, slots.idle, elapsed)
     believed = slots.live & (strength * settings.score_ceiling >= settings.confident_score)
     known = _Boxes(
         boxes.from_coordinates(position), strength, state.logit, to_simplex(state.votes), believed
@@ -147,7 +166,7 @@ def _step(
     if pixels:
         colours = appearance.colours(pixels, size, offered.boxes)
         bias += appearance.gain(state.colour, colours)
-    matched = assign(_gains(known, slots, variance, leap, offered, bias))
+    matched = assign(_gains(known, slots, variance, leap, offered, bias, constants))
 
     # End tracks at a cut. Some clutter always matches, so only a partner of like strength counts.
     continued = take(offered.strength, matched) > strength / 3
@@ -159,16 +178,16 @@ def _step(
     new_shot = cut.possible | (clock.interval > settings.track_seconds) | (slots.next_key == 0)
     was_empty = ~slots.live.any()
     slots, matched = slots.without(ended), jnp.where(ended, UNMATCHED, matched)
-    slots, found, tracks = slots.update(
-        found, context, matched, _may_start(slots, offered, matched)
-    )
+    may_start = _may_start(slots, offered, matched, constants.min_birth_strength)
+    slots, found, tracks = slots.update(found, context, matched, may_start)
 
     own = _Boxes._make(take(field, tracks.candidates) for field in offered)
     overlap = boxes.iou(known.boxes, own.boxes)
     leapt = expected & own.confident & (overlap < _LEAP_IOU)
     motion = motion.warp(jnp.full(2, zoom), shift[:, None])
     motion = motion.redirected(boxes.to_coordinates(own.boxes), leapt, clock.observed_interval)
-    state = _update(state._replace(slots=slots, motion=motion), own, tracks, context)._replace(
+    state = _update(state._replace(slots=slots, motion=motion), own, tracks, context, constants)
+    state = state._replace(
         stride=jnp.where(tracks.born, 0, stride), continuity=cut.continuity, image_size=size
     )
     if pixels:
@@ -205,7 +224,6 @@ def _predict(
 ) -> tuple[MultipleModel, flow.Similarity, Float[Array, " #tracks"]]:
     """Moves the tracks on by a frame. Also returns the camera's motion, and `TrackFit.lost`."""
     seconds, size, pixels = context.clock.interval, context.frame.image_size, context.frame.motion
-    motion = motion.slowed(jnp.exp(-_DAMPING * seconds * (slots.idle > 0)))
     if pixels is None:
         still = flow.Similarity(jnp.zeros(2), jnp.zeros(()), jnp.zeros(()))
         return motion.predict(slots.live * seconds), still, jnp.ones(1)
@@ -225,10 +243,11 @@ def _halved(values: Array) -> Array:
     return values.astype(jnp.float16) if values.dtype == jnp.float32 else values
 
 
-def _lifetimes(state: PlusTrackerState) -> Float[Array, " tracks"]:
+def _lifetimes(state: PlusTrackerState, constants: Constants) -> Float[Array, " tracks"]:
     """As shares of `track_seconds`. Weak and short tracks go first, and all if slots run out."""
     slots = state.slots
-    patience = state.strength.mean**_PATIENCE_POWER * jnp.minimum(slots.hits / _PATIENCE_HITS, 1)
+    patience = state.strength.mean**constants.patience_power
+    patience *= jnp.minimum(slots.hits / constants.patience_hits, 1)
     room = jnp.clip(jnp.mean(~slots.live) / (_RESERVED_SLOTS / 2), 0.1, 1)
     return jnp.where(slots.idle > 0, patience * room, 1)
 
@@ -266,6 +285,7 @@ def _gains(
     leap: Float[Array, " tracks"],
     offered: _Boxes,
     bias: Float[Array, "*#matches"],
+    constants: Constants,
 ) -> Float[Array, "tracks candidates"]:
     """What each match is worth. `leap` is how far each track may have jumped, in box sizes."""
     track, idle = jax.tree.map(lambda field: field[:, None], (known, slots.idle))
@@ -273,9 +293,9 @@ def _gains(
     squares = [((end[i] - start[i, :, None]) * (1 / units(end)[i])) ** 2 for i in range(4)]
     overlap = boxes.iou(track.boxes, offered.boxes)
     same_class = einsum("tk,ck->tc", known.class_probs, offered.class_probs)
-    change = logit_change(track.logit, offered.logit) / (1 + _LOGIT_FADING * idle)
-    gain = MODEL.gain(squares, variance[..., None], overlap, change, same_class)
-    gain += bias + _STRENGTH_WEIGHT * jnp.log(offered.strength + _FAINT)
+    change = logit_change(track.logit, offered.logit) / (1 + constants.logit_fading * idle)
+    gain = constants.match.gain(squares, variance[..., None], overlap, change, same_class)
+    gain += bias + constants.strength_weight * jnp.log(offered.strength + _FAINT)
 
     # A label may flicker in place. Elsewhere, or after a gap, another class is another object.
     gain = jnp.where((same_class < 0.1) & (overlap < 0.6 + 0.4 * idle), 0, gain)
@@ -286,22 +306,27 @@ def _gains(
     gain = jnp.maximum(gain, alike * 0.1 / (1 + moved + 20 * reshaped))
 
     # Without priority, a track that began on a duplicate could take its object's box and id.
-    proven = slots.live * jnp.sqrt(known.strength * jnp.minimum(slots.hits / _PRIORITY_HITS, 1))
-    recent = jnp.maximum(jnp.exp(-_PRIORITY_FADING * slots.idle), 0.01)
+    maturity = jnp.minimum(slots.hits / constants.priority_hits, 1)
+    proven = slots.live * jnp.sqrt(known.strength * maturity)
+    recent = jnp.maximum(jnp.exp(-constants.priority_fading * slots.idle), 0.01)
     return gain * (proven * recent)[:, None] * jnp.sqrt(offered.strength)
 
 
 def _may_start(
-    slots: Slots, offered: _Boxes, matched: Int[Array, " tracks"]
+    slots: Slots, offered: _Boxes, matched: Int[Array, " tracks"], min_strength: float
 ) -> Bool[Array, " candidates"]:
     unclaimed = invert(matched, len(offered.strength)) == UNMATCHED
-    weak = unclaimed & (offered.strength >= _MIN_BIRTH_STRENGTH)
+    weak = unclaimed & (offered.strength >= min_strength)
     spare = jnp.sum(~slots.live) - int(_RESERVED_SLOTS * len(slots.live))
     return offered.confident | (weak & (jnp.cumsum(weak) <= spare))
 
 
 def _update(
-    state: PlusTrackerState, own: _Boxes, tracks: Tracks, context: Context[PlusTrackerSettings]
+    state: PlusTrackerState,
+    own: _Boxes,
+    tracks: Tracks,
+    context: Context[PlusTrackerSettings],
+    constants: Constants,
 ) -> PlusTrackerState:
     """Takes in each track's box. Its running means fade only then, so a miss erases nothing."""
     seconds = context.clock.observed_interval
@@ -314,8 +339,8 @@ def _update(
     votes = class_votes(own.strength, own.class_probs, context.frame.mirrored)
     return state._replace(
         motion=state.motion.update(measured, noise, own.strength, tracks.born, seconds),
-        strength=state.strength.add(own.strength, tracks.seen, kept(_STRENGTH_SECONDS)),
-        logit=own.logit + kept(_LOGIT_SECONDS) * (state.logit - own.logit),
+        strength=state.strength.add(own.strength, tracks.seen, kept(constants.strength_seconds)),
+        logit=own.logit + kept(constants.logit_seconds) * (state.logit - own.logit),
         votes=kept(context.settings.class_seconds)[:, None] * state.votes + votes,
     )
 
