@@ -20,8 +20,9 @@ def pytest_configure(config):
     """Sets JAX up before a test imports it. The processes that tests start inherit all of this."""
     os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    # JAX does not write its cache atomically, so each worker has its own.
-    if hasattr(config, "workerinput") or "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    # The workers share a cache. JAX compiles again if it meets an entry that is being written.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:Error reading persistent compilation cache")
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="xla-")
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
