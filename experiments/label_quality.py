@@ -37,19 +37,17 @@ def compare(videos: Sequence[Trial]) -> Output:
         for name, found in video.causal_and_offline().items():
             ours.setdefault(name, []).extend(counts(video, found, [video.threshold]))
 
-    rows = []
-    for part, chosen in trials.parts(videos, range(len(videos))).items():
-        by_threshold = figures(raw[chosen])
-        best = by_threshold[..., 2].mean(axis=0).argmax()
-        baseline = by_threshold[:, best]
-        rows.append([part, f"Detector at {THRESHOLDS[best]}", *baseline.mean(axis=0), ""])
-        clips = [videos[index].name.partition(".")[0] for index in chosen]
-        hindsight = by_threshold[range(len(chosen)), by_threshold[..., 2].argmax(axis=1)]
-        others = {name: figures(np.array(each)[chosen]) for name, each in ours.items()}
-        for name, each in {"Detector at each video's best": hindsight, **others}.items():
-            gain = paired_interval(each[:, 2] - baseline[:, 2], clips)
-            rows.append([part, name, *each.mean(axis=0), str(gain)])
-    table = markdown(["Videos", "Labels", "Precision", "Recall", "F1", "Gain in F1 [95%]"], rows)
+    by_threshold = figures(raw)
+    best = by_threshold[..., 2].mean(axis=0).argmax()
+    baseline = by_threshold[:, best]
+    rows = [[f"Detector at {THRESHOLDS[best]}", *baseline.mean(axis=0), ""]]
+    clips = [video.name.partition(".")[0] for video in videos]
+    hindsight = by_threshold[range(len(videos)), by_threshold[..., 2].argmax(axis=1)]
+    others = {name: figures(np.array(each)) for name, each in ours.items()}
+    for name, each in {"Detector at each video's best": hindsight, **others}.items():
+        gain = paired_interval(each[:, 2] - baseline[:, 2], clips)
+        rows.append([name, *each.mean(axis=0), str(gain)])
+    table = markdown(["Labels", "Precision", "Recall", "F1", "Gain in F1 [95%]"], rows)
     details = {"videos": [x.name for x in videos], "thresholds": THRESHOLDS, "detector": raw}
     counted = {name: np.array(each) for name, each in ours.items()}
     return Output(f"# Label quality\n\n{table}", details | counted, None)

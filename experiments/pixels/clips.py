@@ -12,7 +12,7 @@ import numpy as np
 from absl import flags
 
 from experiments.plus import trials
-from trust_jax import GRADED, load_detector, make_adapter, read_video, smooth
+from trust_jax import GRADED, load_detector, read_video
 from trust_jax.filters.arrays import stack
 from trust_jax.jobs.passes import Planner, Shot, run_detector, shots
 from trust_jax.models.callables import CallableDetector, HostFrame
@@ -83,18 +83,14 @@ class Clip:
         motion: bool = True,
         offline: bool = True,
     ) -> Result:
-        adapter, planner, names = (
-            make_adapter(method),
-            Planner(every, views),
-            detector.spec.class_names,
-        )
+        adapter, planner = self.trial.adapter(method), Planner(every, views)
         frames = (shot if motion else shot._replace(motion=None) for shot in self.shots)
         state, steps = adapter.init(detector.spec), []
         for _, outputs in run_detector(detector, frames, planner):
             state, detections = adapter.step(state, outputs)
             steps.append(jax.device_get(detections))
-        smoothed = BoxTable.from_detections(smooth(steps), names) if offline else None
-        causal = BoxTable.from_detections(stack(steps), names)
+        smoothed = self.trial.smoothed(steps) if offline else None
+        causal = BoxTable.from_detections(stack(steps), detector.spec.class_names)
         return Result(causal, smoothed, int(planner.schedule.passes))
 
     def plain(self, detector: Any, every: int = 1) -> BoxTable:

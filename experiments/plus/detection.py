@@ -22,7 +22,8 @@ def measure() -> Output:
     videos = trials.load("Clips")
     sets: dict[str, Iterable[Trial]] = {
         "DETR": videos,
-        "Grounding DINO-like": _mimicked(videos),
+        "DETR, the library's constants": [x._replace(fit=None) for x in videos],
+        "Grounding DINO-like": mimicked(videos),
         "YOLO-like": map(yolo_like, videos),
         **{f"DETR, {fps} a second": [x.thinned(fps) for x in videos] for fps in (5, 2, 1)},
     }
@@ -31,13 +32,11 @@ def measure() -> Output:
         per_video = [gains(video) for video in altered]
         details[name] = dict(zip((video.name for video in videos), per_video, strict=True))
         for method in per_video[0]:
-            held_out, whole = map(
-                np.array, trials.parts(videos, [x[method] for x in per_video]).values()
-            )
-            figures = *held_out[:, :3].mean(axis=0), *whole[:, :3].mean(axis=0), whole[:, 0].min()
+            whole = np.array([each[method] for each in per_video])
+            figures = *whole[:, :3].mean(axis=0), whole[:, 0].min()
             tracks, objects = whole[:, 3:].sum(axis=0)
             rows.append([name, method, *map("{:+.1f}".format, figures), tracks / objects])
-    metrics = [f"{x}, {part}" for part in ("held out", "all") for x in ("mAP@0.5", "F1", "Recall")]
+    metrics = "mAP@0.5", "F1", "Recall"
     table = markdown(["Scores", "Method", *metrics, "Worst mAP", "Tracks per object found"], rows)
     return Output(f"# Gain over vanilla\n\n{table}", details, None)
 
@@ -72,7 +71,7 @@ def yolo_like(video: Trial) -> Trial:
     return video._replace(recording=recording)
 
 
-def _mimicked(videos: Sequence[Trial]) -> Iterator[Trial]:
+def mimicked(videos: Sequence[Trial]) -> Iterator[Trial]:
     for video, rescaling in zip(videos, itertools.cycle(RESCALINGS)):
         yield video._replace(recording=mimic_grounding_dino(video.recording, rescaling))
 

@@ -19,46 +19,39 @@ from trust_jax.evaluation.tracking import TrackCounts, count_tracks, pooled_trac
 from trust_jax.runs.results import BoxTable
 
 FLAGS = flags.FLAGS
+_LIBRARY = ", the library's constants"
 
 
 def measure() -> Output:
     sections, details = ["# Tracking"], {}
     for name in FLAGS.sets:
         videos = trials.load(name)
-        counts, tracks_per_object = _ours(videos)
+        rows = _ours(videos, "") | _ours([x._replace(fit=None) for x in videos], _LIBRARY)
         for peer in peers.PEERS:
-            counts |= _theirs(peer, videos)
-        details[name] = rows = {
-            tracker: [x for part in trials.parts(videos, own).values() for x in _scores(part)]
-            for tracker, own in counts.items()
-        }
-        header = [name, "HOTA, held out", "IDF1, held out", "HOTA, all", "IDF1, all"]
-        sections += [
-            markdown(header, [[tracker, *row] for tracker, row in rows.items()]),
-            f"Offline tracks per labelled object found: {tracks_per_object:.2f}.",
-        ]
+            rows |= {tracker: _scores(each) for tracker, each in _theirs(peer, videos).items()}
+        details[name] = rows
+        header = [name, "HOTA", "IDF1", "Tracks for each object found"]
+        sections.append(markdown(header, [[tracker, *row] for tracker, row in rows.items()]))
     return Output("\n\n".join(sections), details, None)
 
 
-def _scores(counts: Sequence[TrackCounts]) -> tuple[float, float]:
-    return pooled_tracking(counts)[:2]
+def _scores(counts: Sequence[TrackCounts], tracks_per_object: str = "") -> list[Any]:
+    return [*pooled_tracking(counts)[:2], tracks_per_object]
 
 
-def _ours(videos: Sequence[Trial]) -> tuple[dict[str, list[TrackCounts]], float]:
-    counts: dict[str, list[TrackCounts]] = {}
-    tracks = objects = 0.0
-    for video in videos:
-        for name, found in video.causal_and_offline().items():
-            counts.setdefault(name, []).append(
-                count_tracks(video.alignment, found, video.threshold)
-            )
-        shown = video.shown(found)
-        tracks, objects = tracks + shown.found_tracks, objects + shown.found_objects
-    return counts, tracks / objects
+def _ours(videos: Sequence[Trial], suffix: str) -> dict[str, list[Any]]:
+    rows, passes = {}, [video.causal_and_offline() for video in videos]
+    for name in passes[0]:
+        runs = [(video, found[name]) for video, found in zip(videos, passes, strict=True)]
+        counts = [count_tracks(video.alignment, found, video.threshold) for video, found in runs]
+        shown = [video.shown(found) for video, found in runs]
+        ratio = sum(x.found_tracks for x in shown) / sum(x.found_objects for x in shown)
+        rows[name + suffix] = _scores(counts, f"{ratio:.2f}")
+    return rows
 
 
 def _theirs(peer: str, videos: Sequence[Trial]) -> dict[str, list[TrackCounts]]:
-    """The peer is tuned on the fitted half of this benchmark alone."""
+    """Each video gets the settings that are best on the other half of its own benchmark."""
     candidates, everyone = peers.candidates(peer, FLAGS.trials), range(len(videos))
 
     @functools.cache
@@ -71,12 +64,14 @@ def _theirs(peer: str, videos: Sequence[Trial]) -> dict[str, list[TrackCounts]]:
     def counted(candidate: int, index: int) -> TrackCounts:
         return count_tracks(videos[index].alignment, tracked(candidate, index), 0)
 
-    fitted = [index for index in everyone if not videos[index].held_out]
-    best = max(range(len(candidates)), key=lambda k: _scores([counted(k, i) for i in fitted]))
-    filled = (peers.filled(tracked(best, i), videos[i].recording.fps) for i in everyone)
+    def best(index: int) -> int:
+        others = [i for i in everyone if videos[i].held_out != videos[index].held_out]
+        return max(range(len(candidates)), key=lambda k: _scores([counted(k, i) for i in others]))
+
+    filled = (peers.filled(tracked(best(i), i), videos[i].recording.fps) for i in everyone)
     return {
         peer: [counted(0, index) for index in everyone],
-        f"{peer}, tuned": [counted(best, index) for index in everyone],
+        f"{peer}, tuned": [counted(best(index), index) for index in everyone],
         f"{peer}, tuned and filled": [
             count_tracks(video.alignment, found, 0)
             for video, found in zip(videos, filled, strict=True)

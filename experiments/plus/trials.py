@@ -1,7 +1,7 @@
 """What the scripts share: labelled recordings, their fixed split, and altered copies of them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ import numpy as np
 from absl import flags
 
 from experiments.harness import Output, run_program
-from trust_jax import make_adapter, run, smooth
+from experiments.plus.constants import Fit, fitted_on
+from trust_jax import Adapter, make_adapter, run, smooth
 from trust_jax.data import npz
 from trust_jax.data.dataset import labelled_recordings
 from trust_jax.data.labels.table import Labels
@@ -26,18 +27,24 @@ SETS = {
     "KITTI": ("benchmarks/kitti", "benchmarks/kitti/label_02", 1),
     "Clips": ("recordings", "clips", 0),
 }
-"""Each set's recordings and labels. In order of name, every second clip from this one is fitted."""
+"""Each set's recordings and labels. By name, every second clip from this one is the first half."""
 
 BENCHMARKS = ("MOT17", "DanceTrack", "KITTI")
 
 
 class Trial(NamedTuple):
-    """A labelled recording, and whether trust_plus's constants were fitted without it."""
+    """A labelled recording.
+
+    Attributes:
+        held_out: Whether it is in the second half, on which no constant of the pixels was chosen.
+        fit: The constants that trust_plus runs with. By default they are the library's.
+    """
 
     name: str
     held_out: bool
     recording: Recording
     labels: Labels
+    fit: Fit | None = None
 
     @property
     def threshold(self) -> float:
@@ -48,14 +55,24 @@ class Trial(NamedTuple):
     def alignment(self) -> Alignment:
         return Alignment(self.labels, self.recording.spec.class_names, len(self.recording))
 
+    def adapter(self, method: str = "trust_plus", **settings: Any) -> Adapter:
+        if self.fit and method == "trust_plus":
+            return self.fit.adapter(**settings)
+        return make_adapter(method, **settings)
+
+    def smoothed(self, found: Any) -> BoxTable:
+        with (self.fit or Fit()).for_smoothing():
+            return self._table(smooth(found))
+
     def boxes(self, method: str = "trust_plus", **settings: Any) -> BoxTable:
-        found = run(make_adapter(method, **settings), self.recording)[1]
-        return BoxTable.from_detections(found, self.recording.spec.class_names)
+        return self._table(run(self.adapter(method, **settings), self.recording)[1])
 
     def causal_and_offline(self) -> dict[str, BoxTable]:
-        found, names = run(make_adapter(), self.recording)[1], self.recording.spec.class_names
-        passes = {"trust_plus": found, "trust_plus, offline": smooth(found)}
-        return {name: BoxTable.from_detections(each, names) for name, each in passes.items()}
+        found = run(self.adapter(), self.recording)[1]
+        return {"trust_plus": self._table(found), "trust_plus, offline": self.smoothed(found)}
+
+    def _table(self, found: Any) -> BoxTable:
+        return BoxTable.from_detections(found, self.recording.spec.class_names)
 
     def shown(self, found: BoxTable) -> ShownCounts:
         """The counts at the default threshold, summed over classes."""
@@ -72,6 +89,14 @@ class Trial(NamedTuple):
         labels = dataclasses.replace(kept, frames=kept.frames // stride, frame=kept.frame // stride)
         return self._replace(recording=self.recording[::stride], labels=labels)
 
+    def without_features(self) -> "Trial":
+        """trust_plus reads none, and they are most of a recording."""
+        rows, spec = self.recording.rows, dataclasses.replace(self.recording.spec, feature_dim=0)
+        rows = {**rows, "features": np.zeros((len(self.recording), spec.num_queries, 0), "f4")}
+        empty = self.recording.class_embeddings[:, :0]
+        changed = dataclasses.replace(self.recording, rows=rows, spec=spec, class_embeddings=empty)
+        return self._replace(recording=changed)
+
     def padded(self, queries: int) -> "Trial":
         widths = [(0, 0), (0, queries - self.recording.spec.num_queries), (0, 0)]
         rows = {name: npz.whole(each) for name, each in self.recording.rows.items()}
@@ -81,19 +106,19 @@ class Trial(NamedTuple):
 
 
 def load(name: str) -> list[Trial]:
-    """Returns one of `SETS`, with as many queries in every recording so that it compiles once."""
+    """Returns one of `SETS`, each video with the constants that were fitted on the other half.
+
+    Every recording gets as many queries, so that the set compiles once.
+    """
     root, (recordings, labels, first) = Path(flags.FLAGS.data).expanduser(), SETS[name]
     videos = labelled_recordings([root / recordings], root / labels)
-    fitted = sorted({video.clip for video in videos})[first::2]
-    trials = [Trial(x.name, x.clip not in fitted, x.load(), x.labels) for x in videos]
+    first_half = sorted({video.clip for video in videos})[first::2]
+    trials = [Trial(x.name, x.clip not in first_half, x.load(), x.labels) for x in videos]
     queries = max(trial.recording.spec.num_queries for trial in trials)
-    return [trial.padded(queries) for trial in trials]
-
-
-def parts(trials: Sequence[Trial], values: Sequence[Any]) -> dict[str, list[Any]]:
-    """Groups a value for each trial as the tables report them."""
-    held_out = [x for trial, x in zip(trials, values, strict=True) if trial.held_out]
-    return {"held out": held_out, "all": list(values)}
+    return [
+        trial.padded(queries)._replace(fit=fitted_on("first" if trial.held_out else "second"))
+        for trial in trials
+    ]
 
 
 def main(name: str, measure: Callable[[], Output]) -> None:
