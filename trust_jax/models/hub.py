@@ -13,7 +13,7 @@ from typing import Any
 
 import huggingface_hub
 import huggingface_hub.utils
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from trust_jax.errors import InputError
 from trust_jax.models.config import Config
@@ -57,6 +57,8 @@ def fetch(
             if "/" not in name and any(fnmatch.fnmatchcase(name, p) for p in patterns):
                 huggingface_hub.hf_hub_download(hub_id, name, revision=commit, tqdm_class=_SlowBar)
 
+    # Some set this to years, to mean no limit, and from 25 days the client's `select` overflows.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86_400)
     patience = _PATIENCE["cached" if is_cached else "weights" if weights else "settings"]
     try:
         _unless_stalled(download, repository / "blobs", patience)
@@ -110,7 +112,7 @@ def not_a_model(name: str, model_types: Collection[str]) -> InputError:
 
 
 def _cache() -> Path:
-    return Path(huggingface_hub.constants.HF_HUB_CACHE).expanduser()
+    return Path(constants.HF_HUB_CACHE).expanduser()
 
 
 def _snapshot(repository: Path, revision: str) -> Path:
