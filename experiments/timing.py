@@ -9,9 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import NamedTuple
 
 
 class Timing(NamedTuple):
@@ -21,7 +19,7 @@ class Timing(NamedTuple):
     cpu_seconds: float
 
 
-def timed(work: Callable[[], T]) -> tuple[T, Timing]:
+def timed[T](work: Callable[[], T]) -> tuple[T, Timing]:
     """Runs `work`, which must wait for its own result, as `jax.block_until_ready` does."""
     clock, cpu = time.perf_counter(), time.process_time()
     result = work()
@@ -34,7 +32,7 @@ def median_timing(work: Callable[[], object], repeats: int) -> Timing:
     return Timing(*map(statistics.median, zip(*timings, strict=True)))
 
 
-def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
+def in_fresh_process[T](function: Callable[..., T], *arguments: object) -> T:
     """Calls a module-level function in a new interpreter, with its own imports and peak memory."""
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as process:

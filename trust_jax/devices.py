@@ -5,11 +5,8 @@ A step has loops of unknown length, and on an accelerator each of their rounds w
 
 import contextlib
 from collections.abc import Iterator
-from typing import TypeVar
 
 import jax
-
-Tree = TypeVar("Tree")
 
 
 def has_accelerator() -> bool:
@@ -35,6 +32,6 @@ def on_host() -> Iterator[None]:
         yield
 
 
-def fetched(tree: Tree) -> Tree:
+def fetched[Tree](tree: Tree) -> Tree:
     """Copies arrays from an accelerator, with one wait for all. On a CPU it does not wait."""
     return jax.device_get(tree) if has_accelerator() else tree

@@ -4,14 +4,11 @@ import sys
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from tqdm import tqdm
 
-Item = TypeVar("Item")
 
-
-def prefetch(items: Iterable[Item], depth: int = 2) -> Iterator[Item]:
+def prefetch[Item](items: Iterable[Item], depth: int = 2) -> Iterator[Item]:
     """Yields `items`, while a thread computes up to `depth` of them ahead.
 
     An error reaches the consumer in its place, after every item before it. At a depth of 0
@@ -35,7 +32,7 @@ def prefetch(items: Iterable[Item], depth: int = 2) -> Iterator[Item]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def grouped(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def grouped[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     """Yields lists of `size` items, and then of the rest. An error follows the items before it."""
     group: list[Item] = []
     try:
@@ -52,9 +49,9 @@ def grouped(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield group
 
 
-def progress(
+def progress[Item](
     items: Iterable[Item], total: int | None, name: str, done: int = 0, unit: str = "frame"
-) -> Generator[Item, None, None]:
+) -> Generator[Item]:
     """Yields `items` under a bar with the time left. A log file gets an update every 10 s."""
     interval = 0.2 if sys.stderr.isatty() else 10
     with tqdm(

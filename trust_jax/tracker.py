@@ -112,13 +112,13 @@ class Tracker:
     @on_host()
     def update(
         self,
-        detections: "supervision.Detections",
+        detections: supervision.Detections,
         image: Image | None = None,
         time: float | None = None,
         *,
         frame: Image | None = None,
         timestamp: float | None = None,
-    ) -> "supervision.Detections":
+    ) -> supervision.Detections:
         """Takes one frame's boxes, even if there are none.
 
         Args:
@@ -216,7 +216,7 @@ class _Layout(NamedTuple):
     leaves: tuple[tuple[tuple[int, ...], str], ...]
 
     @classmethod
-    def of(cls, state: Any) -> "_Layout":
+    def of(cls, state: Any) -> _Layout:
         leaves, structure = jax.tree.flatten(state)
         return cls(structure, tuple((leaf.shape, leaf.dtype.name) for leaf in leaves))
 

@@ -139,7 +139,7 @@ class PixelMotion(NamedTuple):
     cut: Bool[Array, ""]
 
     @classmethod
-    def unknown(cls) -> "PixelMotion":
+    def unknown(cls) -> PixelMotion:
         """Says nothing, as for a video's first image."""
         flow, mismatch = np.zeros((*MOTION_GRID, 2), np.float16), np.ones(MOTION_GRID, np.float16)
         blank = np.zeros(MOTION_GRID, bool), np.zeros((*MOTION_GRID, 3), np.uint8)

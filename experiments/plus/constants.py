@@ -35,7 +35,7 @@ class Fit(NamedTuple):
         leaves = jax.tree.leaves_with_path(self)
         return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
-    def changed(self, values: Mapping[str, float]) -> "Fit":
+    def changed(self, values: Mapping[str, float]) -> Fit:
         return jax.tree.unflatten(jax.tree.structure(self), (self.named() | dict(values)).values())
 
     def adapter(self, *later: Layer, **settings: Any) -> Adapter:

@@ -44,7 +44,7 @@ class Judged(NamedTuple):
     class_frames: Int[np.ndarray, " classes"]
 
     @classmethod
-    def of(cls, alignment: Alignment, found: BoxTable) -> "Judged":
+    def of(cls, alignment: Alignment, found: BoxTable) -> Judged:
         labels, label = alignment.labels, alignment.label_of[found.label]
         is_object = (labels.role == Role.OBJECT) & alignment.requested[labels.label]
         box, own = _same_frame(found.frame, labels.frame)

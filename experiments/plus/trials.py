@@ -82,14 +82,14 @@ class Trial(NamedTuple):
     def map50(self, found: BoxTable) -> float:
         return Scorer(self.alignment).precision(found).map50
 
-    def thinned(self, fps: float) -> "Trial":
+    def thinned(self, fps: float) -> Trial:
         """Drops frames to come near `fps`, as a slower camera would."""
         stride = max(round(self.recording.fps / fps), 1)
         kept = self.labels.select(self.labels.frames % stride == 0)
         labels = dataclasses.replace(kept, frames=kept.frames // stride, frame=kept.frame // stride)
         return self._replace(recording=self.recording[::stride], labels=labels)
 
-    def without_features(self) -> "Trial":
+    def without_features(self) -> Trial:
         """trust_plus reads none, and they are most of a recording."""
         rows, spec = self.recording.rows, dataclasses.replace(self.recording.spec, feature_dim=0)
         rows = {**rows, "features": np.zeros((len(self.recording), spec.num_queries, 0), "f4")}
@@ -97,7 +97,7 @@ class Trial(NamedTuple):
         changed = dataclasses.replace(self.recording, rows=rows, spec=spec, class_embeddings=empty)
         return self._replace(recording=changed)
 
-    def padded(self, queries: int) -> "Trial":
+    def padded(self, queries: int) -> Trial:
         widths = [(0, 0), (0, queries - self.recording.spec.num_queries), (0, 0)]
         rows = {name: npz.whole(each) for name, each in self.recording.rows.items()}
         rows = {name: np.pad(each, widths[: each.ndim]) for name, each in rows.items()}

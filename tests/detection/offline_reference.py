@@ -171,7 +171,9 @@ def smoothed_boxes(tracks, scores, times, waits):
     pooled = two_sided(np.sum(scores[..., None, None] * errors, axis=0), times, 2)
     pooled /= two_sided(np.sum(scores**2, axis=0), times, 2)[:, None, None]
     for both, own in zip(paths, errors, strict=True):
-        weights = np.array(list(map(causal.model_weights, two_sided(own, times, 2), pooled)))
+        weights = np.array(
+            list(map(causal.model_weights, two_sided(own, times, 2), pooled, strict=True))
+        )
         yield [np.array([corners(z) for z in np.sum(weights * x, axis=1)]) for x in both]
 
 

@@ -156,7 +156,7 @@ def test_the_gain_is_capped():
 def test_the_hand_over_has_no_jump(fade):
     images = [as_bytes(fade(u)) for u in np.linspace(0, 1, 120)]
     results = stream(images, memory_seconds=0)
-    largest_step = max(map(distance, results, results[1:]))
+    largest_step = max(map(distance, results, results[1:], strict=False))
     np.testing.assert_array_equal(results[0], images[0])
     assert largest_step < 0.2 * distance(results[-1], images[-1])
 

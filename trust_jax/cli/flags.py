@@ -2,13 +2,10 @@
 
 import dataclasses
 import sys
-from typing import TypeVar
 
 from absl import flags
 
 from trust_jax.options import Options
-
-Chosen = TypeVar("Chosen", bound=Options)
 
 
 def define(kind: type[Options], values: flags.FlagValues = flags.FLAGS) -> None:
@@ -24,6 +21,6 @@ def define(kind: type[Options], values: flags.FlagValues = flags.FLAGS) -> None:
         define_flag(field.name, None, text, flag_values=values, module_name=sys.argv[0])
 
 
-def parsed(kind: type[Chosen], values: flags.FlagValues = flags.FLAGS) -> Chosen:
+def parsed[Chosen: Options](kind: type[Chosen], values: flags.FlagValues = flags.FLAGS) -> Chosen:
     """Returns the options that the flags of `define` ask for."""
     return kind(**{field.name: values[field.name].value for field in dataclasses.fields(kind)})

@@ -5,12 +5,9 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from trust_jax.data import text
 from trust_jax.errors import InputError, unknown_name
-
-Value = TypeVar("Value")
 
 MAX_CLASSES = 50_000
 MAX_NAME_LENGTH = 4096
@@ -39,7 +36,7 @@ def plain_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-def spelled_as(class_names: Sequence[str], values: Mapping[str, Value]) -> dict[str, Value]:
+def spelled_as[Value](class_names: Sequence[str], values: Mapping[str, Value]) -> dict[str, Value]:
     """Returns a user's `values` for some classes, under the spelling that `class_names` have."""
     spellings = {plain_name(name): name for name in class_names} | {n: n for n in class_names}
     spelled = {}

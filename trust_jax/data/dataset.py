@@ -36,7 +36,7 @@ class LabelledRecording(NamedTuple):
     labels: Labels
     path: Path
 
-    def load(self) -> "Recording":
+    def load(self) -> Recording:
         from trust_jax.data.recording.read import load_recording  # Late: `evaluate` needs no JAX.
 
         return load_recording(self.path)
@@ -63,7 +63,7 @@ def labelled_recordings(
     return list(videos.values())
 
 
-def video_info_of(recording: "Recording", path: Path) -> VideoInfo:
+def video_info_of(recording: Recording, path: Path) -> VideoInfo:
     """Describes the frames of the recording that was loaded from `path`."""
     info = VideoInfo(
         len(recording),

@@ -63,7 +63,7 @@ class BoxPainter:
 
     def draw(
         self,
-        canvas: "Image",
+        canvas: Image,
         time: float,
         boxes: np.ndarray,
         scale: float = 1,
@@ -77,7 +77,7 @@ class BoxPainter:
         corners = np.sort(corners.round().astype(int), axis=1) + np.array([[0], [1]])
         areas = list(map(_Area._make, corners.reshape(-1, 4).tolist()))
         tracks, labels = boxes["track_id"].tolist(), boxes["label"].tolist()
-        colours = list(map(self._colour, tracks, labels))
+        colours = list(map(self._colour, tracks, labels, strict=True))
         for index in () if shaded is None else np.flatnonzero(shaded).tolist():
             _shade(canvas[areas[index].pixels], colours[index])
         if self._has_trails:
@@ -140,7 +140,7 @@ class BoxPainter:
 
     def _draw_trails(
         self,
-        canvas: "Image",
+        canvas: Image,
         time: float,
         tracks: list[int],
         areas: list[_Area],
@@ -214,7 +214,7 @@ def short_name(name: str) -> str:
     return name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 1]}…"
 
 
-def fitted(image: "Image", size: tuple[int, int]) -> tuple["Image", float]:
+def fitted(image: Image, size: tuple[int, int]) -> tuple[Image, float]:
     """Returns a copy of that width and height, scaled to fit and padded, and its scale."""
     (height, width), scale = image.shape[:2], 1.0
     if (width, height) != size:
@@ -226,34 +226,34 @@ def fitted(image: "Image", size: tuple[int, int]) -> tuple["Image", float]:
     return cv2.copyMakeBorder(image, *margins, cv2.BORDER_CONSTANT), scale
 
 
-def panel_size(image: "Image") -> tuple[int, int]:
+def panel_size(image: Image) -> tuple[int, int]:
     """Returns the width and height of one side of a comparison."""
     height, width = image.shape[:2]
     scale = min(MAX_COMPARISON_WIDTH / 2 / width, 1)
     return round(width * scale), max(round(height * scale), 1)
 
 
-def side_by_side(left: "Image", right: "Image") -> "Image":
+def side_by_side(left: Image, right: Image) -> Image:
     """Joins two images of one size, with a line between them."""
     both, middle = cv2.hconcat([left, right]), left.shape[1]
     both[:, middle - 1 : middle + 1] = 255
     return both
 
 
-def draw_caption(canvas: "Image", lines: Sequence[str]) -> None:
+def draw_caption(canvas: Image, lines: Sequence[str]) -> None:
     """Writes a title in the top left corner, and the lines under it if there is room."""
     for index, area in enumerate(_caption_areas(canvas, lines)):
         _write(canvas, 0, area.top, lines[index].split(), _caption_size(canvas, index), _BLACK)
 
 
-def draw_mask(canvas: "Image", mask: UInt8[np.ndarray, "height width"]) -> None:
+def draw_mask(canvas: Image, mask: UInt8[np.ndarray, "height width"]) -> None:
     """Tints each pixel with its class's colour, in place."""
     mask = cv2.resize(mask, canvas.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
     colours = cv2.applyColorMap(mask, palette()[:, None])
     cv2.addWeighted(canvas, 1 - _MASK_OPACITY, colours, _MASK_OPACITY, 0, canvas)
 
 
-def draw_legend(canvas: "Image", class_names: Sequence[str], *masks: np.ndarray) -> None:
+def draw_legend(canvas: Image, class_names: Sequence[str], *masks: np.ndarray) -> None:
     """Names the colours along the bottom: all of them if they fit, else the masks' commonest."""
     size = _font_size(canvas)
     line = _lettering("", size).shape[0]
@@ -266,7 +266,7 @@ def draw_legend(canvas: "Image", class_names: Sequence[str], *masks: np.ndarray)
     _write_legend(canvas, rows, class_names, size)
 
 
-def legend_image(class_names: Sequence[str]) -> "Image":
+def legend_image(class_names: Sequence[str]) -> Image:
     """Returns an image with each class's id and name on its colour."""
     names, width, size = [f"{i} {name}" for i, name in enumerate(class_names)], 800, 20
     rows = _legend_rows(range(len(names)), names, width, size)
@@ -290,7 +290,7 @@ def _legend_rows(
     return rows
 
 
-def _write_legend(canvas: "Image", rows: list[list[int]], names: Sequence[str], size: int) -> None:
+def _write_legend(canvas: Image, rows: list[list[int]], names: Sequence[str], size: int) -> None:
     line = _lettering("", size).shape[0]
     for top, row in zip(itertools.count(len(canvas) - line * len(rows), line), rows):
         left = 0
@@ -298,7 +298,7 @@ def _write_legend(canvas: "Image", rows: list[list[int]], names: Sequence[str], 
             left = _write(canvas, left, top, [short_name(names[label])], size, class_colour(label))
 
 
-def _caption_areas(canvas: "Image", lines: Sequence[str]) -> list[_Area]:
+def _caption_areas(canvas: Image, lines: Sequence[str]) -> list[_Area]:
     areas, top = [], 0
     for index, line in enumerate(lines):
         size = _caption_size(canvas, index)
@@ -310,16 +310,16 @@ def _caption_areas(canvas: "Image", lines: Sequence[str]) -> list[_Area]:
     return areas
 
 
-def _caption_size(canvas: "Image", line: int) -> int:
+def _caption_size(canvas: Image, line: int) -> int:
     return max(9, min(round(_font_size(canvas) * (1.2 if line else 1.7)), canvas.shape[1] // 16))
 
 
-def _font_size(canvas: "Image") -> int:
+def _font_size(canvas: Image) -> int:
     height, width = canvas.shape[:2]
     return max(9 if min(height, width) < 100 else 11, round((height * width) ** 0.5 / 60))
 
 
-def _outline(canvas: "Image", area: _Area, colour: Colour, width: int) -> None:
+def _outline(canvas: Image, area: _Area, colour: Colour, width: int) -> None:
     """Draws inwards, with square corners: a thick line of OpenCV's is rounded, and slower."""
     left, top, right, bottom = area
     for inset in range(min(width, (min(right - left, bottom - top) + 1) // 2)):
@@ -327,13 +327,13 @@ def _outline(canvas: "Image", area: _Area, colour: Colour, width: int) -> None:
         cv2.rectangle(canvas, *corners, colour)
 
 
-def _shade(pixels: "Image", colour: Colour) -> None:
+def _shade(pixels: Image, colour: Colour) -> None:
     mixing = np.column_stack([(1 - _SHADE_OPACITY) * np.eye(3), _SHADE_OPACITY * np.array(colour)])
     pixels[...] = cv2.transform(pixels, mixing)
 
 
 def _write(
-    canvas: "Image", left: int, top: int, words: Sequence[str], size: int, colour: Colour
+    canvas: Image, left: int, top: int, words: Sequence[str], size: int, colour: Colour
 ) -> int:
     """Writes on a ground of `colour`, as far as the canvas reaches. Returns where it ends."""
     mask = np.concatenate([_lettering(word, size) for word in words], axis=1)

@@ -3,8 +3,6 @@
 Nothing moves, so a clip's labels stay true. A level runs from 0 (mild) to 1 (severe).
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 

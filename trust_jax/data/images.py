@@ -46,7 +46,7 @@ class ToneMap:
         self._window: tuple[int, int] | None = None
         self._backdrop: int | None = None
 
-    def __call__(self, pixels: Integer[np.ndarray, "height width channels"]) -> "Image":
+    def __call__(self, pixels: Integer[np.ndarray, "height width channels"]) -> Image:
         """Takes grey, RGB or RGBA, with 8 bits or more."""
         colour, alpha = pixels[..., :3], pixels[..., 3:]
         if pixels.dtype != np.uint8:
@@ -95,7 +95,7 @@ def _fit_window(low: int, high: int) -> tuple[int, int]:
     return low - margin, high + margin
 
 
-def read_image(source: Path | IO[bytes], tone_map: ToneMap | None = None) -> "Image":
+def read_image(source: Path | IO[bytes], tone_map: ToneMap | None = None) -> Image:
     """Decodes an image of any colour mode and turns it as its EXIF data says.
 
     Args:

@@ -97,7 +97,7 @@ class Fingerprint:
         self._hashes = [""]  # Of the first 0, 1, 2, ... images.
 
     @classmethod
-    def of(cls, given: Input | None) -> "Fingerprint":
+    def of(cls, given: Input | None) -> Fingerprint:
         """A stream has no files, and so no fingerprint."""
         if not isinstance(given, Path):
             return cls([])

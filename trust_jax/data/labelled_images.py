@@ -26,7 +26,7 @@ class LabelledImage(NamedTuple):
     labels: Mask | None
 
 
-def open_images(path: Path, labels: Path | None, limit: int | None) -> "Stills | VideoFrames":
+def open_images(path: Path, labels: Path | None, limit: int | None) -> Stills | VideoFrames:
     """Lists at most `limit` images of a folder, an image or a video."""
     is_still = path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES
     return (Stills if is_still else VideoFrames)(path, labels, limit)

@@ -84,7 +84,7 @@ def pad_detections(
     return FrameOutputs(*fields)
 
 
-def _numbers(name: str, values: ArrayLike) -> Float[np.ndarray, "..."]:
+def _numbers(name: str, values: ArrayLike) -> Float[np.ndarray, ...]:
     try:
         return np.asarray(values, np.float32)
     except (TypeError, ValueError) as error:
@@ -162,7 +162,7 @@ class Clock(NamedTuple):
     lapse: Float[Array, ""]
 
     @classmethod
-    def start(cls) -> "Clock":
+    def start(cls) -> Clock:
         zero, nominal = jnp.zeros(()), jnp.asarray(NOMINAL_INTERVAL)
         return cls(zero, zero, jnp.array(False), nominal, nominal, zero, jnp.array(True), zero)
 
@@ -175,7 +175,7 @@ class Clock(NamedTuple):
         """Whether the detector has been skipping frames for longer than `seconds`."""
         return ~self.observed & (self.skipped + self.interval > seconds)
 
-    def tick(self, frame: FrameOutputs) -> "Clock":
+    def tick(self, frame: FrameOutputs) -> Clock:
         """A time that is missing, repeated, backwards or lost in rounding keeps the pace."""
         timed = jnp.isfinite(frame.time)
         time = jnp.where(timed, frame.time, 0)

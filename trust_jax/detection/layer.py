@@ -2,15 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from trust_jax.detection.frames import Clock
 from trust_jax.errors import InputError
 from trust_jax.settings import Settings, choice, number, size
 from trust_jax.types import Detections, DetectorSpec, FrameOutputs
-
-Info = TypeVar("Info")
-OwnSettings = TypeVar("OwnSettings", covariant=True)
 
 
 class CommonSettings(Settings):
@@ -25,7 +22,7 @@ class CommonSettings(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class Context(Generic[OwnSettings]):
+class Context[OwnSettings]:
     """What a layer may read in one frame. `context[Tracks]` is the info of that type.
 
     Attributes:
@@ -42,7 +39,7 @@ class Context(Generic[OwnSettings]):
     clock: Clock
     infos: Mapping[type, Any]
 
-    def __getitem__(self, kind: type[Info]) -> Info:
+    def __getitem__[Info](self, kind: type[Info]) -> Info:
         if kind not in self.infos:
             raise InputError(f"A layer that reads {kind.__name__} must list it in `needs`.")
         return self.infos[kind]

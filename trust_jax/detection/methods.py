@@ -27,7 +27,7 @@ class Method(NamedTuple):
     paper_thresholds: Mapping[str, float] = {}
 
     @property
-    def layers(self) -> tuple["Layer", ...]:
+    def layers(self) -> tuple[Layer, ...]:
         return tuple(pkgutil.resolve_name(f"trust_jax.detection.{part}") for part in self.parts)
 
     @property
@@ -132,7 +132,7 @@ PAPER_THRESHOLDS = {
 """The authors' thresholds, which suit only their score, max(class_probs)."""
 
 
-def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> "Adapter":
+def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
     """Returns a built-in method.
 
     Args:
@@ -161,7 +161,7 @@ def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> "Adapter":
             method = method._replace(parts=parts)
     adapter = chain(*method.layers, **chosen)
 
-    def init(spec: "DetectorSpec") -> Any:
+    def init(spec: DetectorSpec) -> Any:
         if method.needs_features and not spec.feature_dim:
             others = [other for other in METHODS if not METHODS[other].needs_features]
             raise InputError(

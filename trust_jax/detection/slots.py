@@ -38,7 +38,7 @@ class Slots(NamedTuple):
     next_key: Int[Array, ""]
 
     @classmethod
-    def start(cls, settings: SlotSettings) -> "Slots":
+    def start(cls, settings: SlotSettings) -> Slots:
         keys = jnp.full(settings.max_tracks, UNMATCHED)
         return cls(keys, jnp.zeros_like(keys), jnp.zeros(keys.shape), jnp.zeros((), jnp.int32))
 
@@ -46,10 +46,10 @@ class Slots(NamedTuple):
     def live(self) -> Bool[Array, " tracks"]:
         return self.keys != UNMATCHED
 
-    def without(self, ended: Bool[Array, " tracks"]) -> "Slots":
+    def without(self, ended: Bool[Array, " tracks"]) -> Slots:
         return self._replace(keys=jnp.where(ended, UNMATCHED, self.keys))
 
-    def without_expired(self, seconds: Float[ArrayLike, "#tracks"], context: Context) -> "Slots":
+    def without_expired(self, seconds: Float[ArrayLike, "#tracks"], context: Context) -> Slots:
         overdue = self.idle + context.clock.interval > seconds * (1 + 1e-3)  # Allows for rounding.
         return self.without(context.frame.observed & overdue)
 
@@ -59,7 +59,7 @@ class Slots(NamedTuple):
         context: Context,
         matched: Int[Array, " tracks"],
         may_start: Bool[Array, " candidates"],
-    ) -> tuple["Slots", Detections, Tracks]:
+    ) -> tuple[Slots, Detections, Tracks]:
         """Counts hits and misses, and starts a track for each unmatched candidate that may.
 
         Returns the new slots, the detections with track ids and an empty row per slot, and

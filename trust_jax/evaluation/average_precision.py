@@ -52,7 +52,7 @@ class Matches(NamedTuple):
     ignored: Bool[np.ndarray, "boxes thresholds"]
     object_frame: Int[np.ndarray, " objects"]
 
-    def within(self, frames: Int[np.ndarray, " frames"]) -> "Matches":
+    def within(self, frames: Int[np.ndarray, " frames"]) -> Matches:
         rows = np.isin(self.frame, frames)
         objects = self.object_frame[np.isin(self.object_frame, frames)]
         return Matches(

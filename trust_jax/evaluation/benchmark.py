@@ -125,7 +125,7 @@ class Benchmark:
         for index, runs in self._replay(adapters):
             thresholds = (_shown_from(adapter, self.specs[index]) for adapter in adapters)
             measure = functools.partial(_measured, self._scorers[index], metrics)
-            own[str(index)] = np.array(list(map(measure, runs, thresholds)))
+            own[str(index)] = np.array(list(map(measure, runs, thresholds, strict=True)))
         scores = hosts.gather(own)
         return np.stack([scores[str(index)] for index in range(len(self.videos))], axis=1)
 

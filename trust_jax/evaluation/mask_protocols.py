@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from trust_jax.segmentation.state import State
 from trust_jax.segmentation.steps import detailed_step, oracle_step
 from trust_jax.types import Image
 
-Item = TypeVar("Item")
 LabelledStream = Iterable[tuple[Image, Mask]]
 
 
@@ -56,7 +55,7 @@ def run_continual(
         yield report
 
 
-def shuffled(items: Sequence[Item], seed: int) -> list[Item]:
+def shuffled[Item](items: Sequence[Item], seed: int) -> list[Item]:
     """Returns the items in an order that `seed` fixes."""
     order = np.random.default_rng(seed).permutation(len(items))
     return [items[index] for index in order.tolist()]

@@ -33,9 +33,7 @@ _MAX_NAME_BYTES = 110
 """Of a video's name and of an image's, so that both fit in a file's 255."""
 
 
-def find_footage(
-    runs: Mapping[str, Run], video: str | None
-) -> tuple[list[Path], Iterator["Images"]]:
+def find_footage(runs: Mapping[str, Run], video: str | None) -> tuple[list[Path], Iterator[Images]]:
     """Checks the footage of all `runs`. Returns its paths, and opens each run's in its turn."""
     given: Mapping[str, str | Path | None] = dict.fromkeys(runs, video)
     if video and len(runs) > 1:
@@ -52,7 +50,7 @@ def find_footage(
 
 
 def with_images(
-    frames: Iterable[ExportFrame], run: Run, images: "Images", every: int
+    frames: Iterable[ExportFrame], run: Run, images: Images, every: int
 ) -> Iterator[ExportFrame]:
     """Gives frames 0, `every`, ... their images, which another thread decodes meanwhile."""
     count = range(0, run.manifest.frames, every)[-1] + 1
@@ -112,6 +110,6 @@ class FileNames:
         return name
 
 
-def _as_jpeg(image: "Image") -> bytes:
+def _as_jpeg(image: Image) -> bytes:
     PIL.Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
     return file.getvalue()

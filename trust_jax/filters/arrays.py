@@ -2,14 +2,11 @@
 
 import functools
 from collections.abc import Iterable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
-
-Tree = TypeVar("Tree")
 
 TINY = 1e-10
 """The paper's epsilon: keeps logarithms and divisions finite."""
@@ -35,12 +32,12 @@ def sum_by(
     return einsum("ng,nc->gc", jax.nn.one_hot(groups, count, dtype=values.dtype), values)
 
 
-def stack(trees: Iterable[Tree]) -> Tree:
+def stack[Tree](trees: Iterable[Tree]) -> Tree:
     """Merges like pytrees, on the host, into one whose leaves have a leading axis."""
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-def select(mask: Bool[Array, " *rows"], chosen: Tree, otherwise: Tree) -> Tree:
+def select[Tree](mask: Bool[Array, " *rows"], chosen: Tree, otherwise: Tree) -> Tree:
     """`jnp.where` over two pytrees, with `mask` spanning the leading axes of every leaf."""
 
     def select_leaf(a: Array, b: Array) -> Array:

@@ -84,7 +84,7 @@ class MultipleModel(NamedTuple):
     stream_error: RunningMean
 
     @classmethod
-    def start(cls, tracks: int) -> "MultipleModel":
+    def start(cls, tracks: int) -> MultipleModel:
         zeros = jnp.zeros((*VELOCITY_NOISE.shape[:2], tracks))
         stream_error = RunningMean(zeros[..., :1], jnp.zeros(()))
         return cls(kalman.start(zeros, 1, 1), zeros, jnp.zeros(tracks), stream_error)
@@ -104,12 +104,12 @@ class MultipleModel(NamedTuple):
         total = blend(self.errors + _PRIOR_BOXES * prior, self.errors, prior)
         return total / (self.weight + _PRIOR_BOXES)
 
-    def slowed(self, kept: Coordinates) -> "MultipleModel":
+    def slowed(self, kept: Coordinates) -> MultipleModel:
         return self._replace(models=self.models._replace(velocity=kept * self.models.velocity))
 
     def redirected(
         self, measured: Coordinates, leapt: Bool[Array, " tracks"], seconds: Float[Array, ""]
-    ) -> "MultipleModel":
+    ) -> MultipleModel:
         """Moves centres that `leapt` onto their boxes, at the velocity that took them there."""
         moved = leapt & (np.arange(4) < 2)[:, None]
         velocity = self.velocity + (measured - self.position) / (seconds + TINY)
@@ -121,12 +121,21 @@ class MultipleModel(NamedTuple):
 
     def predict(
         self, seconds: Float[Array, "#tracks"], steering: Steering | None = None
-    ) -> "MultipleModel":
+    ) -> MultipleModel:
         """Moves on by `seconds`, in which `steering` may have measured the velocities."""
         models = kalman.update_velocity(self.models, *steering) if steering else self.models
         return self._replace(models=_predict(models, seconds, bool(steering)))
 
-    def warp(self, zoom: Float[Array, " 2"], shift: Float[Array, "2 #tracks"]) -> "MultipleModel":
+    def warp(
+        self,
+        zoom: Float[Array, " 2"],
+        shift: Float[
+            Array,
+            (
+                2  # tracks
+            ),
+        ],
+    ) -> MultipleModel:
         """Moves every box to `zoom` x box + `shift`, as the camera did."""
         factor = jnp.concatenate([zoom, jnp.ones(2)])[:, None]
         growth = jnp.broadcast_to(jnp.log(zoom)[:, None], shift.shape)
@@ -143,7 +152,7 @@ class MultipleModel(NamedTuple):
         weight: Float[Array, " tracks"],
         born: Bool[Array, " tracks"],
         seconds: Float[ArrayLike, ""],
-    ) -> "MultipleModel":
+    ) -> MultipleModel:
         """Takes in one frame's boxes, `seconds` after the last.
 
         Args:

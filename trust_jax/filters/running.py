@@ -16,7 +16,7 @@ class RunningMean(NamedTuple):
     def mean(self) -> Float[Array, "*values"]:
         return self.total / (self.weight + TINY)
 
-    def add(self, value: ArrayLike, weight: ArrayLike, kept: ArrayLike) -> "RunningMean":
+    def add(self, value: ArrayLike, weight: ArrayLike, kept: ArrayLike) -> RunningMean:
         """Keeps the share `kept` of the past, and takes in `value`."""
         return RunningMean(
             self.total * kept + jnp.multiply(weight, value), self.weight * kept + weight

@@ -47,7 +47,7 @@ class Samples(NamedTuple):
     log_probs: Float[Array, "frames samples classes"]
     used: Bool[Array, "frames samples"]
 
-    def push(self, frame: "Samples") -> "Samples":
+    def push(self, frame: Samples) -> Samples:
         return jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), self, frame)
 
     def recency(self) -> Float[Array, "frames samples"]:

@@ -23,16 +23,16 @@ class Batcher:
     answer does not depend on how many were waiting.
     """
 
-    def __init__(self, detector: "Detector", size: int) -> None:
+    def __init__(self, detector: Detector, size: int) -> None:
         self.spec, self.origin, self.prepare = detector.spec, detector.origin, detector.prepare
         self.size, self._detector = size, detector
         self._waiting: dict[Future[FrameOutputs], PreparedFrame] = {}
         self._lock, self._worker = threading.Lock(), ThreadPoolExecutor(max_workers=1)
 
-    def infer(self, frame: "PreparedFrame") -> FrameOutputs:
+    def infer(self, frame: PreparedFrame) -> FrameOutputs:
         return self.submit([frame])[0].result()
 
-    def submit(self, frames: Sequence["PreparedFrame"]) -> list[Future[FrameOutputs]]:
+    def submit(self, frames: Sequence[PreparedFrame]) -> list[Future[FrameOutputs]]:
         """Takes frames that are on the device. Their answers will be on the host."""
         answers: list[Future[FrameOutputs]] = [Future() for _ in frames]
         with self._lock:
@@ -59,7 +59,7 @@ class Batcher:
             for row, answer in enumerate(batch):
                 answer.set_result(jax.tree.map(itemgetter(row), outputs))
 
-    def _size_for(self, frame: "PreparedFrame") -> int:
+    def _size_for(self, frame: PreparedFrame) -> int:
         """Splits a batch evenly, until it has no more pixels than the largest single image may."""
         room = 3 * MAX_NETWORK_PIXELS // sum(leaf.size for leaf in jax.tree.leaves(frame))
         sizes = range(1, min(room, self.size) + 1)

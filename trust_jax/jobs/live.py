@@ -26,7 +26,7 @@ Adapted = tuple[Shot, FrameOutputs, Detections, Any]
 
 
 def run_live(
-    detector: "Detector",
+    detector: Detector,
     step: Step,
     state: Any,
     frames: Iterable[Shot],

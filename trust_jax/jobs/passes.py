@@ -90,7 +90,7 @@ class Planner:
         """Whether each pass depends on the answer of the one before."""
         return self.has_views or self.every == "auto"
 
-    def batched(self, detector: "Detector", videos: int = 1) -> "Detector | Batcher":
+    def batched(self, detector: Detector, videos: int = 1) -> Detector | Batcher:
         """Returns the detector for so many files on one device, in batches if they can fill any."""
         # While one batch runs, the videos that are not in it make up the next.
         room = math.ceil(videos / 2) if self.adapts else _MAX_BATCH_SPAN // self.every
@@ -118,13 +118,13 @@ class Planner:
             if self.is_due(Shot(number, time), outputs):
                 self.checked(outputs, View(int(outputs.view or 0)))
 
-    def unseen(self, detector: "Detector | Batcher", shot: Shot) -> FrameOutputs:
+    def unseen(self, detector: Detector | Batcher, shot: Shot) -> FrameOutputs:
         """Returns the outputs of a frame without a pass."""
         frame = skipped_frame(detector.spec, shot.image.shape[1::-1], shot.time)
         return self._noted(frame, shot, View.PLAIN)
 
     def run(
-        self, detector: "Detector | Batcher", shot: Shot, device: jax.Device | None = None
+        self, detector: Detector | Batcher, shot: Shot, device: jax.Device | None = None
     ) -> FrameOutputs:
         """Makes a pass over the frame."""
         view = self.schedule.next_view(shot.pixels) if self.has_views else View.PLAIN
@@ -161,7 +161,7 @@ class Planner:
 
 
 def run_detector(
-    detector: "Detector | Batcher",
+    detector: Detector | Batcher,
     frames: Iterable[Shot],
     planner: Planner,
     device: jax.Device | None = None,

@@ -123,7 +123,7 @@ def _record_stream(stream: Stream, out: Path, options: RecordOptions) -> None:
             raise
 
 
-def record_all(jobs: Sequence[Job], detector: "Detector", options: RecordOptions) -> None:
+def record_all(jobs: Sequence[Job], detector: Detector, options: RecordOptions) -> None:
     """Records each video, carrying on from where an earlier call stopped.
 
     Under `jax.distributed`, every host makes the same call and takes its share of the jobs. A
@@ -169,7 +169,7 @@ def record_all(jobs: Sequence[Job], detector: "Detector", options: RecordOptions
             stop.set()
 
 
-def _lanes(detector: "Detector", options: RecordOptions, videos: int) -> list[_Lane]:
+def _lanes(detector: Detector, options: RecordOptions, videos: int) -> list[_Lane]:
     """Returns a place for each video that may run at once. Those of one device share batches."""
     devices, planner = jax.local_devices(), Planner(options.detect_every, bool(options.views))
     each = max(math.ceil(videos / len(devices)), 1)
@@ -179,7 +179,7 @@ def _lanes(detector: "Detector", options: RecordOptions, videos: int) -> list[_L
     return lanes * min(each, 2 * batcher.size if planner.adapts else _VIDEOS_AT_ONCE)
 
 
-def _origin(detector: "Detector | Batcher", options: RecordOptions) -> Origin:
+def _origin(detector: Detector | Batcher, options: RecordOptions) -> Origin:
     names = "drift", "drift_profile", "fps", "detect_every", "max_frames"
     changed = [name for name in names if getattr(options, name) != getattr(RecordOptions, name)]
     edits = " ".join(f"{name}={getattr(options, name)}" for name in changed)
@@ -188,7 +188,7 @@ def _origin(detector: "Detector | Batcher", options: RecordOptions) -> Origin:
     )
 
 
-def _remaining(job: Job, detector: "Detector", options: RecordOptions) -> Job | None:
+def _remaining(job: Job, detector: Detector, options: RecordOptions) -> Job | None:
     """Returns the job with what it can carry on from, or None if it is finished."""
     if (earlier := own_recording(job.path)) is None or options.overwrite:
         return job
@@ -209,7 +209,7 @@ def _remaining(job: Job, detector: "Detector", options: RecordOptions) -> Job | 
     return None if is_finished else job._replace(earlier=earlier)
 
 
-def _has_source(earlier: Recording, job: Job, detector: "Detector", options: RecordOptions) -> bool:
+def _has_source(earlier: Recording, job: Job, detector: Detector, options: RecordOptions) -> bool:
     """Without a fingerprint to go by, the detector must give the first frame's scores again."""
     if earlier.source_fingerprint and job.source:
         return inputs.Fingerprint.of(job.source).matches(earlier.source_fingerprint)
@@ -232,7 +232,7 @@ def _edited(job: Job, options: RecordOptions) -> Video:
 
 def _record(
     job: Job,
-    detector: "Detector | Batcher",
+    detector: Detector | Batcher,
     options: RecordOptions,
     device: jax.Device | None = None,
     stop: threading.Event | None = None,

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 @interruptible()
-def render(run: "Location", out: "Location", **flags: Any) -> int:
+def render(run: Location, out: Location, **flags: Any) -> int:
     """Does what `trust-jax render` does: it draws a run's boxes on its footage again.
 
     Args:
@@ -99,7 +99,7 @@ def _check_out(path: Path, footage: Path, overwrite: bool) -> None:
     storage.check_out_file(path, overwrite)
 
 
-def _annotated(folder: Path, run: DetectManifest, images: "Images", trails: bool) -> "Images":
+def _annotated(folder: Path, run: DetectManifest, images: Images, trails: bool) -> Images:
     painter, thresholds, size = drawing.BoxPainter(run.classes, trails=trails), run.thresholds, None
     for (time, image), boxes in zip(images, results.frame_boxes(folder, run), strict=True):
         canvas, scale = drawing.fitted(image, size := size or (image.shape[1], image.shape[0]))
@@ -107,7 +107,7 @@ def _annotated(folder: Path, run: DetectManifest, images: "Images", trails: bool
         yield time, canvas
 
 
-def _compared(folder: Path, run: DetectManifest, images: "Images", trails: bool) -> "Images":
+def _compared(folder: Path, run: DetectManifest, images: Images, trails: bool) -> Images:
     """Both sides are drawn alike, in class colours, so that only the boxes differ."""
     from trust_jax.runs.changes import Changes, both_sides, unshared  # Late: SciPy is slow.
 

@@ -87,7 +87,7 @@ class _Progress:
         npz.write_npz(path, state_arrays(self.state.learned) | own)
 
     @classmethod
-    def load(cls, path: Path, initial: State, compare: bool) -> "_Progress":
+    def load(cls, path: Path, initial: State, compare: bool) -> _Progress:
         stored = npz.open_npz(path)
         if compare != ("changed" in stored):
             how = "without" if compare else "with"
@@ -192,7 +192,7 @@ def _steps(state: State, frozen: State | None, images: Iterable[LabelledImage]) 
 
 def _write(
     steps: Iterator[_Step],
-    writer: "MaskWriter",
+    writer: MaskWriter,
     done: _Progress,
     folder: RunFolder,
     is_scored: bool,

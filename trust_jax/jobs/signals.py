@@ -4,11 +4,9 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from trust_jax.errors import Interrupted
-
-Frame = TypeVar("Frame")
 
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"
 _SIGNALS = [number for number in signal.Signals if number.name in _NAMES]  # Windows has fewer.
@@ -30,7 +28,7 @@ def interruptible(handle: Callable[[int], None] = _interrupt) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def between_frames(frames: Iterator[Frame], *, ends: bool) -> Iterator[Iterator[Frame]]:
+def between_frames[Frame](frames: Iterator[Frame], *, ends: bool) -> Iterator[Iterator[Frame]]:
     """Holds a signal back until the frame in hand is finished. A second one is not held.
 
     Args:

@@ -84,7 +84,7 @@ class Footage:
     first_image_id, video_fingerprint, has_images = None, None, True
 
     def __init__(
-        self, given: Input, options: DetectOptions, detector: Callable[[], "Detector"]
+        self, given: Input, options: DetectOptions, detector: Callable[[], Detector]
     ) -> None:
         self._input, self._options, self._detector = given, options, detector
         video = open_video(given, fps=options.fps)
@@ -128,7 +128,7 @@ class Footage:
         frames = self._stream or open_video(self._input, fps=self._options.fps).frames
         yield from itertools.islice(frames, self._options.max_frames)
 
-    def steps(self, adapter: Adapter, start: Checkpoint) -> Generator[Step, None, None]:
+    def steps(self, adapter: Adapter, start: Checkpoint) -> Generator[Step]:
         """Yields the frames after `start`. Decoding, the network and the caller overlap."""
         note_missing_times(self._input, self._options.fps)
         ahead = 0 if self._stream else 2  # A live frame that is fetched early grows old.
@@ -205,7 +205,7 @@ class Replay:
             pairs = zip(self._recording.times.tolist(), self._footage(), strict=False)
             yield from ((time, image) for time, (_, image) in pairs)
 
-    def steps(self, adapter: Adapter, start: Checkpoint) -> Generator[Step, None, None]:
+    def steps(self, adapter: Adapter, start: Checkpoint) -> Generator[Step]:
         """Yields the frames after `start`, working ahead while the consumer writes."""
         recording, planner = self._recording, _planner(self._options, start)
         if not self.motion:
@@ -232,7 +232,7 @@ class Replay:
 
     def _scanned(
         self, adapter: Adapter, recording: Recording, start: Checkpoint
-    ) -> Generator[Step, None, None]:
+    ) -> Generator[Step]:
         times, passes = iter(recording.times[start.seen :]), recording.observed[: start.seen].sum()
         vanilla, blank = _vanilla_for(self.spec, start.state)
         chunks = replay(adapter, recording[start.seen :], start.state)
@@ -312,7 +312,7 @@ def _adapted(adapter: Adapter, state: Any, frames: Iterable[Found]) -> Iterator[
 
 def _as_steps(
     frames: Iterable[Adapted], spec: DetectorSpec, first: Any, planner: Planner, ahead: int = 2
-) -> Generator[Step, None, None]:
+) -> Generator[Step]:
     """Adds the detector's own boxes, and fetches each result while the next ones are computed."""
     vanilla, blank = _vanilla_for(spec, first)
 

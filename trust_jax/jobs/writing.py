@@ -44,12 +44,12 @@ def smoothed(steps: Iterable[Step], start: Checkpoint) -> Iterator[Batch]:
             found, own, window, unadapted = _with_queries((found, own, window, unadapted), count)
         window, finished = window.push(found)
         times, unadapted = (*times, step.time), (*unadapted, own)
-        ready = list(map(Step, times, unadapted, finished))
+        ready = list(map(Step, times, unadapted, finished, strict=False))
         frames, times, unadapted = frames + len(ready), times[len(ready) :], unadapted[len(ready) :]
         reached = Checkpoint(frames, step.state, step.schedule, window, times, unadapted)
         yield ready, step.schedule and reached
     # With no checkpoint, so that a longer run goes on from before the video seemed to end.
-    yield map(Step, times, unadapted, window.flush()), None
+    yield map(Step, times, unadapted, window.flush(), strict=False), None
 
 
 def _with_queries(frames: Any, count: int) -> Any:

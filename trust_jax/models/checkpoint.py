@@ -38,13 +38,13 @@ class Weights:
     _unused: set[str]
     _prefix: str = ""
 
-    def __truediv__(self, name: str | int) -> "Weights":
+    def __truediv__(self, name: str | int) -> Weights:
         return dataclasses.replace(self, _prefix=f"{self._prefix}{name}.")
 
     def has(self, scope: str) -> bool:
         return any(name.startswith(f"{self._prefix}{scope}.") for name in self._files)
 
-    def first_of(self, *scopes: str) -> "Weights":
+    def first_of(self, *scopes: str) -> Weights:
         """Narrows to the first of several names under which the same layer may be stored."""
         return self / next(filter(self.has, scopes), scopes[0])
 

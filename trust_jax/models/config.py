@@ -5,14 +5,12 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import safetensors
 
 from trust_jax.data.storage import read_json_object
 from trust_jax.errors import InputError
-
-T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -43,18 +41,18 @@ class Config:
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
-    def get(self, name: str, default: T) -> T:
+    def get[T](self, name: str, default: T) -> T:
         """Returns an option. Integers are sizes, so they must be positive."""
         value: Any = self.values[name] if name in self else default
         if not _resembles(value, default):
             raise self.error(f"{name}={value!r} is not valid; a typical value is {default!r}.")
         return cast(T, tuple(value) if isinstance(value, list) else value)
 
-    def fill(self, cls: type[T]) -> T:
+    def fill[T](self, cls: type[T]) -> T:
         """Builds a dataclass whose fields are named after options and have their defaults."""
         return cls(**{name: self.get(name, default) for name, default in vars(cls()).items()})
 
-    def section(self, name: str) -> "Config":
+    def section(self, name: str) -> Config:
         return Config(self.get(name, {}), f"{self.source}, {name}")
 
     def require(self, **supported: object) -> None:

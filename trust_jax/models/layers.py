@@ -6,7 +6,7 @@ the checkpoint's `dtype`; sums, norms, softmaxes and coordinates are always floa
 
 import itertools
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,6 @@ from trust_jax.models.checkpoint import Weights
 
 Tokens = Float[Array, "*batch tokens width"]
 FeatureMap = Float[Array, "height width channels"]
-Stacked = TypeVar("Stacked")
-Carry = TypeVar("Carry")
 
 BERT_PROJECTIONS = ("self.query", "self.key", "self.value", "output.dense")
 """What BERT and the vision transformers modelled on it call the parts of `Attention`."""
@@ -41,12 +39,14 @@ def project(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"
     return jnp.dot(x.astype(kernel.dtype), kernel, preferred_element_type=jnp.float32)
 
 
-def take_rows(table: Float[Array, "rows width"], indices: Int[Array, "..."]) -> Array:
+def take_rows(table: Float[Array, "rows width"], indices: Int[Array, ...]) -> Array:
     """`table[indices]` for indices that are known to be in range, which saves checking each."""
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def scan_layers(apply: Callable[[Stacked, Carry], Carry], layers: Stacked, carry: Carry) -> Carry:
+def scan_layers[Stacked, Carry](
+    apply: Callable[[Stacked, Carry], Carry], layers: Stacked, carry: Carry
+) -> Carry:
     """Applies stacked layers in turn. Only one is compiled, which keeps the program small."""
     return lax.scan(lambda carry, layer: (apply(layer, carry), None), carry, layers)[0]
 
@@ -204,7 +204,7 @@ def checked_heads(heads: int, width: int) -> int:
 
 
 def sine_embedding(
-    positions: Float[Array, "..."], width: int, temperature: float = 10_000
+    positions: Float[Array, ...], width: int, temperature: float = 10_000
 ) -> Float[Array, "... width"]:
     """Interleaved sines and cosines, the first of which turns once as a position goes 0 to 1."""
     periods = temperature ** (np.arange(0, width, 2) / width)

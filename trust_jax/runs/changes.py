@@ -29,7 +29,7 @@ class _Boxes(NamedTuple):
     labels: Int[np.ndarray, " boxes"]
 
     @classmethod
-    def of(cls, records: np.ndarray) -> "_Boxes":
+    def of(cls, records: np.ndarray) -> _Boxes:
         return cls(records["box"], xywh(records["box"]), records["label"])
 
 

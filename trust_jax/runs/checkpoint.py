@@ -63,7 +63,7 @@ class Checkpoint(NamedTuple):
         npz.write_npz(path, arrays)
 
     @classmethod
-    def load(cls, path: Path, like: Any) -> "Checkpoint":
+    def load(cls, path: Path, like: Any) -> Checkpoint:
         """Reads what `save` wrote, given a state of the same method."""
         stored = npz.open_npz(path)
 
@@ -96,7 +96,7 @@ class Checkpoint(NamedTuple):
                 unadapted = tuple(map(Unadapted.unknown, backlog["detector_scores"]))
             else:
                 columns = (backlog[f"unadapted.{name}"] for name in Unadapted._fields)
-                unadapted = tuple(map(Unadapted, *columns))
+                unadapted = tuple(map(Unadapted, *columns, strict=True))
         except KeyError as error:
             raise InputError(f"{path} is damaged: it lacks {error}. Use --overwrite.") from None
         frames = tuple(Detections(**rows))

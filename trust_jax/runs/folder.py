@@ -9,14 +9,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from trust_jax.data import storage
 from trust_jax.data.inputs import Fingerprint
 from trust_jax.errors import InputError, difference
 from trust_jax.runs import manifest, migrate
-
-Run = TypeVar("Run", bound=manifest.Manifest)
 
 CHECKPOINT, METRICS = "checkpoint.npz", "metrics.json"
 CHECKPOINT_SECONDS = 5.0
@@ -26,7 +24,7 @@ _LISTING = ".trust-jax-files"  # Each name ends in a NUL, which no name can hold
 
 
 @dataclasses.dataclass
-class RunFolder(Generic[Run]):
+class RunFolder[Run: manifest.Manifest]:
     """Where one run goes.
 
     Attributes:

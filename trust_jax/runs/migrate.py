@@ -133,7 +133,7 @@ def state(stored: Mapping[str, Any], version: int, expected: Mapping[str, Any]) 
 def with_added_arrays(
     stored: dict[str, Any], version: int, expected: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Version 4 added colours and a clock's lapse, which 0 leaves unknown. Version 5 added peaks."""
+    """Version 4 added colours and a lapse, which 0 leaves unknown. Version 5 added peaks."""
     added = {}
     for name in expected:
         if version < 4 and ("/plus_tracker/colour/" in name or "/clock/lapse" in name):

@@ -42,7 +42,7 @@ class Unadapted(NamedTuple):
     observed: Int[np.ndarray, " *frames"]
 
     @classmethod
-    def of(cls, outputs: Any, vanilla: Any) -> "Unadapted":
+    def of(cls, outputs: Any, vanilla: Any) -> Unadapted:
         """Takes the detector's `FrameOutputs`, and the `Detections` that `vanilla` made of them."""
         seen = outputs.observed
         if outputs.view is not None:
@@ -50,7 +50,7 @@ class Unadapted(NamedTuple):
         return cls(outputs.scores, vanilla.boxes, vanilla.scores, vanilla.labels, seen)
 
     @classmethod
-    def unknown(cls, query_scores: Float[np.ndarray, " queries"]) -> "Unadapted":
+    def unknown(cls, query_scores: Float[np.ndarray, " queries"]) -> Unadapted:
         zeros = np.zeros_like(query_scores)
         boxes = np.zeros((len(zeros), 4), np.float32)
         return cls(query_scores, boxes, zeros, zeros.astype(np.int32), np.array(UNKNOWN))
@@ -90,7 +90,7 @@ class Frame(NamedTuple):
         detections: Detections,
         unadapted: Unadapted,
         thresholds: Float[np.ndarray, " classes"],
-    ) -> "Frame":
+    ) -> Frame:
         """Picks the boxes to keep from a method's answer and the detector's, both on the host."""
         found: Any = detections
         rows, boxes = _kept(number, found, found.valid, thresholds)

@@ -52,7 +52,7 @@ class BoxTable:
     track_id: Int[np.ndarray, " boxes"] = dataclasses.field(metadata={"dtype": "<i4"})
 
     @classmethod
-    def from_detections(cls, detections: "Detections", class_names: Sequence[str]) -> Self:
+    def from_detections(cls, detections: Detections, class_names: Sequence[str]) -> Self:
         """Collects the valid rows of detections that have a leading time axis."""
         valid = np.asarray(detections.valid)
         columns = detections.boxes, detections.scores, detections.labels, detections.track_ids

@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import jax
@@ -21,8 +21,6 @@ from trust_jax.errors import InputError
 from trust_jax.runs import migrate
 from trust_jax.settings import Settings, upgraded_settings
 
-State = TypeVar("State")
-
 VERSION = 5
 
 
@@ -31,7 +29,7 @@ def save_state(path: str | os.PathLike, state: Any) -> None:
     npz.write_npz(Path(path), state_arrays(state))
 
 
-def load_state(path: str | os.PathLike, like: State) -> State:
+def load_state[State](path: str | os.PathLike, like: State) -> State:
     """Reads what `save_state` wrote, in this release or an earlier one, numeric settings included.
 
     Args:
@@ -56,7 +54,7 @@ def state_arrays(state: Any) -> dict[str, np.ndarray]:
     }
 
 
-def state_from(arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -> State:
+def state_from[State](arrays: Mapping[str, npz.StoredArray], like: State, path: Path) -> State:
     """Undoes `state_arrays`, given the arrays that are stored in `path`."""
     stored: dict[str, Any] = dict(arrays)
     if "state_version" not in stored:

@@ -209,7 +209,7 @@ def _plot(summary: Mapping[str, Any], method: str, file: IO[bytes]) -> None:
         figure.savefig(file, format="png", dpi=100)
 
 
-def _plot_boxes(axes: "Axes", changes: Mapping[str, Any]) -> None:
+def _plot_boxes(axes: Axes, changes: Mapping[str, Any]) -> None:
     curves = changes["over_time"]
     seconds = np.subtract(curves["time"], curves["time"][:1])
     axes.plot(seconds, curves["added"], ".-", ms=3, c="tab:blue", label="Added")
@@ -220,7 +220,7 @@ def _plot_boxes(axes: "Axes", changes: Mapping[str, Any]) -> None:
     axes.legend(loc="upper left", ncols=2, frameon=False)
 
 
-def _plot_tracks(axes: "Axes", per_class: Mapping[str, Any]) -> None:
+def _plot_tracks(axes: Axes, per_class: Mapping[str, Any]) -> None:
     shown = dict(itertools.islice(per_class.items(), _MAX_BARS))
     axes.bar_label(axes.barh(range(len(shown)), [x["tracks"] for x in shown.values()]), padding=3)
     axes.set_yticks(range(len(shown)), list(map(short_name, shown)), parse_math=False, usetex=False)

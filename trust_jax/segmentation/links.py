@@ -98,7 +98,7 @@ def _vote(batch: Batch) -> Batch:
     def push(old: Array, new: Array) -> Array:
         return jnp.concatenate([new.reshape(-1, new.shape[-1])[chosen], old])[:size]
 
-    state = batch.state.with_learned(bank=MemoryBank(*map(push, bank, (units, probs))))
+    state = batch.state.with_learned(bank=MemoryBank(*map(push, bank, (units, probs), strict=True)))
     return batch._replace(state=state, target=jnp.log(ops.softmax(batch.target) + votes))
 
 
@@ -153,7 +153,7 @@ def _average(batch: Batch) -> Batch:
     module = state.prompt_layout.build(state.source.prompts)
     decays = decay, module.teacher_decay(decay, batch.context)
     assert state.learned.teacher
-    parts = map(towards, state.learned.teacher, state.learned.student, decays)
+    parts = map(towards, state.learned.teacher, state.learned.student, decays, strict=True)
     return batch._replace(state=state.with_learned(teacher=Trained(*parts)))
 
 

@@ -19,7 +19,7 @@ class Preset:
         self.description, self._parts = description, parts
 
     @property
-    def links(self) -> tuple["Link", ...]:
+    def links(self) -> tuple[Link, ...]:
         module = importlib.import_module("trust_jax.segmentation.links")
         return tuple(part(module) for part in self._parts)
 

@@ -142,7 +142,7 @@ class State(NamedTuple):
     prompt_layout: Layout
     learned: Learned
 
-    def with_learned(self, **changes: Any) -> "State":
+    def with_learned(self, **changes: Any) -> State:
         return self._replace(learned=self.learned._replace(**changes))
 
 

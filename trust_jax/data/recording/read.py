@@ -91,7 +91,7 @@ class Recording:
     @classmethod
     def from_arrays(
         cls, *, score_scale: ScoreScale | None = None, **arrays: ArrayLike | None
-    ) -> "Recording":
+    ) -> Recording:
         """Builds a recording from the arrays of the `.npz` format. None counts as absent."""
         given = {name: np.asarray(array) for name, array in arrays.items() if array is not None}
         return _build(given, score_scale, "The recording")
@@ -147,12 +147,12 @@ class Recording:
     def has_motion(self) -> bool:
         return schema.MOTION[0] in self.rows
 
-    def without_motion(self) -> "Recording":
+    def without_motion(self) -> Recording:
         """Returns the recording as if its pixels had not been measured."""
         rows = {name: array for name, array in self.rows.items() if name not in schema.MOTION}
         return dataclasses.replace(self, rows=rows)
 
-    def detect_every(self, stride: int) -> "Recording":
+    def detect_every(self, stride: int) -> Recording:
         """Returns the recording as if the detector had run on frames 0, `stride`, ... only."""
         detected = np.arange(len(self)) % stride == 0
         return dataclasses.replace(self, observed=self.observed & detected)

@@ -120,7 +120,7 @@ class Connection:
             options["http_persistent"] = 0
         return opened(file, None, **options)
 
-    def packets(self, known_gaps: set[tuple[float, float]]) -> Generator[av.Packet, None, None]:
+    def packets(self, known_gaps: set[tuple[float, float]]) -> Generator[av.Packet]:
         """Yields the video's packets that hold data, then sets `fault` and closes.
 
         Args:
@@ -170,7 +170,7 @@ class Connection:
                 sleep(0.005)
 
     def _judge_end(
-        self, count: int, error: BaseException | None, is_partial: bool, progress: "_SecondsRead"
+        self, count: int, error: BaseException | None, is_partial: bool, progress: _SecondsRead
     ) -> None:
         """FFmpeg reports most early ends as ordinary ones, so each format gives other evidence."""
         form = self.format.partition(",")[0]

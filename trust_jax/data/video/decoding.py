@@ -135,7 +135,7 @@ def timed(
         yield float(time), frame
 
 
-def images(frames: Iterator[tuple[float, av.VideoFrame]], name: str) -> "Images":
+def images(frames: Iterator[tuple[float, av.VideoFrame]], name: str) -> Images:
     """Converts frames to 8-bit RGB, and turns them upright."""
     matrix, reformatter, tone_map = None, VideoReformatter(), ToneMap()
     for time, frame in frames:
@@ -176,7 +176,7 @@ def _colour_matrix(frame: av.VideoFrame) -> Colorspace | None:
     return None
 
 
-def _upright(image: np.ndarray, matrix: np.ndarray) -> "Image":
+def _upright(image: np.ndarray, matrix: np.ndarray) -> Image:
     """Applies FFmpeg's display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
     a, b, _, c, d = matrix[:5]
     if abs(b) > abs(a):

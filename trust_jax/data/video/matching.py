@@ -54,7 +54,7 @@ def open_matching(
     return Video(first_frames(images, path, owner, frames), opened.fps, frames)
 
 
-def first_frames(images: "Images", video: Path, owner: object, frames: int) -> "Images":
+def first_frames(images: Images, video: Path, owner: object, frames: int) -> Images:
     """Yields `frames` images, and raises if damage in the video leaves fewer."""
     for count in range(frames):
         if (image := next(images, None)) is None:

@@ -44,7 +44,7 @@ class Video(NamedTuple):
         is_live: Whether it comes at its own pace, and drops the frames that are not taken in time.
     """
 
-    frames: "Images"
+    frames: Images
     fps: float
     num_frames: int | None
     is_live: bool = False
@@ -52,7 +52,7 @@ class Video(NamedTuple):
 
 def read_video(
     source: VideoSource, *, fps: float | None = None, every_frame: bool = False, live: bool = False
-) -> "Images":
+) -> Images:
     """Yields the time in seconds and the upright RGB image of each frame.
 
     A damaged file gives the frames that can be decoded, and logs where the damage is. From a
@@ -133,7 +133,7 @@ def _open_container(source: str | Stream | IO[bytes], name: str, fps: float | No
     return Video(images, rate, length if length > 0 else None, is_live and duration <= 0)
 
 
-def _logging_an_early_end(frames: "Images") -> "Images":
+def _logging_an_early_end(frames: Images) -> Images:
     try:
         yield from frames
     except CutShort as error:

@@ -8,11 +8,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from time import monotonic, sleep
-from typing import TypeVar
 
 from trust_jax.errors import InputError
-
-Item = TypeVar("Item")
 
 DEFAULT_FPS = 25.0
 """For input that carries no times, as in FFmpeg."""
@@ -114,7 +111,7 @@ def without_secrets(address: str) -> str:
     return url[1] + (host[1] if host else "...")
 
 
-def timed_by_arrival(frames: Iterator[Item]) -> Iterator[tuple[float, Item]]:
+def timed_by_arrival[Item](frames: Iterator[Item]) -> Iterator[tuple[float, Item]]:
     """Times frames by the clock, from the first, for a format without timestamps."""
     first = None
     for frame in frames:
@@ -123,7 +120,7 @@ def timed_by_arrival(frames: Iterator[Item]) -> Iterator[tuple[float, Item]]:
         yield now - first, frame
 
 
-def keeping_up(
+def keeping_up[Item](
     frames: Iterator[tuple[float, Item]], name: str, started: float, declared: float
 ) -> Iterator[tuple[float, Item]]:
     """Yields every frame of the `declared` seconds, and after those always the newest.
@@ -143,7 +140,7 @@ def keeping_up(
         yield time, frame
 
 
-def _in_real_time(
+def _in_real_time[Item](
     frames: Iterator[tuple[float, Item]], started: float
 ) -> Iterator[tuple[float, Item]]:
     """Holds back frames that arrive early, as a player does."""
@@ -154,7 +151,7 @@ def _in_real_time(
         yield time, frame
 
 
-def _newest(first: Item, frames: Iterator[Item], name: str) -> Iterator[Item]:
+def _newest[Item](first: Item, frames: Iterator[Item], name: str) -> Iterator[Item]:
     """Yields `first` and then always the newest of `frames`, which a thread keeps reading."""
     changed, unwanted = threading.Condition(), threading.Event()
     latest: list[Item] = []

@@ -46,7 +46,7 @@ class VideoWriter:
         self._size: tuple[int, int] | None = None
         self._pts = -1
 
-    def write(self, time: float, image: "Image", boxes: np.ndarray | None = None) -> None:
+    def write(self, time: float, image: Image, boxes: np.ndarray | None = None) -> None:
         """Adds a frame with a run's box records. A frame of another size is scaled to fit."""
         size = image.shape[1], image.shape[0]
         if self._size is None:

@@ -81,7 +81,7 @@ class Boxes(NamedTuple):
     score: Float[np.ndarray, " n"]
     class_probs: Float[np.ndarray, "n classes"]
 
-    def take(self, rows: Any) -> "Boxes":
+    def take(self, rows: Any) -> Boxes:
         return Boxes._make(field[rows] for field in self)
 
     def per_track(self, reduce: np.ufunc, values: np.ndarray, start: float = 0) -> np.ndarray:

@@ -92,7 +92,7 @@ class Window(NamedTuple):
     waiting: tuple[Detections, ...] = ()
     links: Links = Links({}, {}, 0)
 
-    def push(self, frame: Detections) -> tuple["Window", list[Detections]]:
+    def push(self, frame: Detections) -> tuple[Window, list[Detections]]:
         """Takes a frame, whose `class_probs` may be None, and returns any that it finishes."""
         window = self._replace(waiting=(*self.waiting, frame))
         return window._advance() if len(window.waiting) == BLOCK + LAG else (window, [])
@@ -105,7 +105,7 @@ class Window(NamedTuple):
             yield from finished
 
     @on_host()
-    def _advance(self) -> tuple["Window", list[Detections]]:
+    def _advance(self) -> tuple[Window, list[Detections]]:
         past, waiting, blank = self.past, self.waiting, _blank(self.waiting[0])
         frames = [*[blank] * (PAST - len(past)), *past, *waiting]
         window: Any = stack(frames + [blank] * (_END + LAG - len(frames)))

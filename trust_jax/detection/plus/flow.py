@@ -45,7 +45,7 @@ class Similarity(NamedTuple):
             [dx + self.growth * x - self.turn * y, dy + self.growth * y + self.turn * x]
         )
 
-    def without_growth(self) -> "Similarity":
+    def without_growth(self) -> Similarity:
         return self._replace(growth=jnp.zeros(()))
 
 

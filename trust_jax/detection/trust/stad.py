@@ -12,7 +12,7 @@ from trust_jax.detection.layer import Context, Layer
 from trust_jax.detection.nms import suppress
 from trust_jax.detection.trust.cache import Seeds
 from trust_jax.detection.trust.fusion import FusionSettings, fuse, hybrid, trusted, with_probs
-from trust_jax.filters.arrays import Tree, select, to_sphere
+from trust_jax.filters.arrays import select, to_sphere
 from trust_jax.filters.assignment import UNMATCHED, pair_in_order, put, take
 from trust_jax.filters.gaussian import GaussianMixture, GaussianSettings
 from trust_jax.filters.mixture import Mixture
@@ -116,7 +116,7 @@ def _text_prototypes(context: Context[FusionSettings]) -> Float[Array, "classes 
     return hybrid(context.settings, embeddings, jnp.eye(len(embeddings)))
 
 
-def _update_marked(
+def _update_marked[Tree](
     marked: Bool[Array, " tracks"], update: Callable[..., Tree], rows: Tree, *arguments: Array
 ) -> Tree:
     """Equals `select(marked, vmap(update)(rows, *arguments), rows)`, but skips unmarked slots.

@@ -58,7 +58,7 @@ class SegformerConfig:
         for name, value in vars(self).items():
             if isinstance(value, tuple) and len(value) != stages:
                 raise config.error(f"{name} needs a value for each of {stages} stages: {value}.")
-        if any(map(int.__mod__, self.hidden_sizes, self.num_attention_heads)):
+        if any(map(int.__mod__, self.hidden_sizes, self.num_attention_heads, strict=True)):
             raise config.error("each of hidden_sizes must divide among its num_attention_heads.")
         return self
 
@@ -204,7 +204,7 @@ class Moments(NamedTuple):
     def normalise(self, features: Features) -> Features:
         return (features - self.mean) * jax.lax.rsqrt(self.variance + EPSILON)
 
-    def mix(self, other: "Moments", own_weight: Array) -> "Moments":
+    def mix(self, other: Moments, own_weight: Array) -> Moments:
         return jax.tree.map(lambda a, b: own_weight * a + (1 - own_weight) * b, self, other)
 
 

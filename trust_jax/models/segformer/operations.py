@@ -153,7 +153,7 @@ def resize(
     """Bilinear resizing as two matrix products, so that its gradient needs no scatter."""
     if maps.shape[-2:] == shape:
         return maps
-    down, across = map(interpolation, maps.shape[-2:], shape)
+    down, across = map(interpolation, maps.shape[-2:], shape, strict=True)
     return mix_rows(down, maps @ across.T)
 
 
