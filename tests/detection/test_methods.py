@@ -21,11 +21,10 @@ TRACKERS = [name for name in METHODS if name.startswith(("trust", "tracking"))]
 BOX = [100, 100, 160, 180]
 
 every_method = pytest.mark.parametrize("name", METHODS)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def scan(step, state, frames):
-    return jax.lax.scan(step, state, frames)
+# For tests that compile anew. Each other method differs by a switch in one of these layers.
+every_kind_of_layer = pytest.mark.parametrize(
+    "name", ["trust_plus", "trust", "tracking_gaussian", "stad_vmf", "stad_gaussian"]
+)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -41,22 +40,28 @@ def assert_same_detections(a, b):
 
 
 @every_method
-def test_contract(name):
-    adapter, videos = make_adapter(name), [street(24, seed)[0] for seed in (0, 1)]
-    other = make_adapter(name, confident_score=0.6)
-    assert other.step is adapter.step
-    starts = [adapter.init(SPEC), other.init(SPEC)]
-    looped = [play(adapter, videos[0]), play(other, videos[1])]
-    chex.assert_trees_all_equal_shapes_and_dtypes(starts[0], looped[0][0])
-    assert all_finite(looped) and not problems(looped[0][0])
-    assert looped[0][1].valid.sum() > 100
+def test_a_state_keeps_its_types_and_settings_share_a_step(name):
+    adapter = make_adapter(name)
+    assert make_adapter(name, confident_score=0.6).step is adapter.step
+    state, found = play(adapter, street(24)[0])
+    chex.assert_trees_all_equal_shapes_and_dtypes(adapter.init(SPEC), state)
+    assert all_finite((state, found)) and not problems(state) and found.valid.sum() > 100
 
-    scanned = scan(adapter.step, starts[0], stack(videos[0]))
-    assert_same_detections(scanned[1], looped[0][1])
-    chex.assert_trees_all_close(scanned[0], looped[0][0], rtol=1e-3, atol=1e-3)
 
-    _, batched = scan_batch(adapter.step, stack(starts), stack(list(map(stack, videos))))
-    assert_same_detections(batched, stack([detections for _, detections in looped]))
+@every_kind_of_layer
+def test_a_scan_under_vmap_equals_a_loop(name):
+    adapters = make_adapter(name), make_adapter(name, confident_score=0.6)
+    videos = [street(24, seed)[0] for seed in (0, 1)]
+    looped = stack(list(map(play, adapters, videos, strict=True)))
+    starts = stack([adapter.init(SPEC) for adapter in adapters])
+    states, found = scan_batch(adapters[0].step, starts, stack(list(map(stack, videos))))
+    assert_same_detections(found, looped[1])
+    chex.assert_trees_all_close(states, looped[0], rtol=1e-3, atol=1e-3)
+
+
+@every_kind_of_layer
+def test_padding_changes_nothing(name):
+    adapter, frames = make_adapter(name), street(24)[0]
 
     # Padding rows may hold anything. They go in front, so that every query's index moves.
     def padded(frame):
@@ -71,11 +76,11 @@ def test_contract(name):
         }
         return frame._replace(**junk)
 
-    state, wide = play(adapter, map(padded, videos[0]), num_queries=SPEC.num_queries + 8)
+    state, wide = play(adapter, map(padded, frames), num_queries=SPEC.num_queries + 8)
     assert not wide.valid[:, :8].any() and not problems(state)
     wide = wide._replace(source_query=np.maximum(wide.source_query - 8, -1))
     wide = jax.tree.map(lambda field: field[:, 8:], wide._replace(trace=None))
-    assert_same_detections(wide, looped[0][1])
+    assert_same_detections(wide, play(adapter, frames)[1])
 
 
 @every_method

@@ -198,7 +198,8 @@ def _labelled(paired: LabelledRun, video: str, options: Options) -> Iterator[Exp
             # A text format's own number is kept. Others may count from 1, so theirs is not.
             mot_number = 1 + (own.number if "image_id" in tags or "file" in tags else number)
             image_id = json.loads(tags["image_id"]) if "image_id" in tags else mot_number
-            boxes = own.boxes[label_of[own.boxes["label"]] >= 0]
+            mapped = label_of[own.boxes["label"]]
+            boxes = own.boxes[mapped >= 0]
             boxes["label"] = label_of[boxes["label"]]
             boxes["box"] = paired.alignment.in_label_pixels(boxes["box"], boxes["frame"])
             yield ExportFrame(video, number, mot_number, file, image_id, classes, boxes, own.time)

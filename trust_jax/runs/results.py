@@ -87,7 +87,8 @@ BOX = np.dtype(list(_COLUMNS.items()))
 
 def shown(boxes: np.ndarray, thresholds: Float[np.ndarray, " classes"]) -> np.ndarray:
     """Returns the `BOX` records that reach the threshold of their class."""
-    return boxes[boxes["score"] >= thresholds[boxes["label"]]]
+    least = thresholds[boxes["label"]]
+    return boxes[boxes["score"] >= least]
 
 
 def count_boxes(folder: Path, num_frames: int, name: str = BOXES) -> int:

@@ -85,7 +85,8 @@ def json_list(entries: Iterable[Any]) -> Iterator[bytes]:
 def xywh(corners: Float[np.ndarray, "boxes 4"]) -> Float[np.ndarray, "boxes 4"]:
     """Returns boxes as left, top, width and height."""
     corners = corners.astype(np.float64)
-    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    low, high = corners[:, :2], corners[:, 2:]
+    return np.hstack([low, high - low])
 
 
 def frame_index(number: int, first: int, place: object) -> int:

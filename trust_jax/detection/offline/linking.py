@@ -208,9 +208,8 @@ def _worth(pairs: Pairs, constants: Constants) -> Float[np.ndarray, " n"]:
     gains = gain(pairs, constants)
     # Where new objects are rare, one that appears in mid-view is likely one that was hidden there.
     hoped = gains + constants.return_weight * (pairs.rarity - constants.return_rarity)
-    new = np.maximum(
-        gains * (pairs.gap <= _MAX_GAP_SECONDS), pairs.may_return * _LAST_RESORT * hoped
-    )
+    soon, returning = gains * (pairs.gap <= _MAX_GAP_SECONDS), hoped * pairs.may_return
+    new = np.maximum(soon, _LAST_RESORT * returning)
     # The tracker's links give way only to better ones, so a fast or parked object keeps its id.
     kept = np.maximum(gains + constants.tracker_bonus, _LAST_RESORT)
     return np.where(pairs.is_linked, kept, new * (pairs.same_class >= 0.3))

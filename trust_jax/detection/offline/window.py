@@ -121,7 +121,8 @@ class Window(NamedTuple):
         firsts, track = np.unique(relink(found, trace, settings, PAST), return_inverse=True)
         # A track that begins where an old one did is that one. Any other was split off.
         is_old = np.isin(firsts, np.unique(found.track, return_index=True)[1])
-        old_names = np.where(is_old, names[found.track[firsts]], UNMATCHED)
+        old_tracks = found.track[firsts]
+        old_names = np.where(is_old, names[old_tracks], UNMATCHED)
         found = found._replace(track=track)
 
         frame, rows = _smoothed_rows(found, trace, settings)
@@ -227,7 +228,8 @@ def rewritten(block: Any, frame: Indices, rows: Any, min_score: Any) -> Detectio
     seen = np.flatnonzero(rows.source_query != UNMATCHED)
     filled = np.flatnonzero(rows.source_query == UNMATCHED)
     filled = filled[np.lexsort((-rows.scores[filled], frame[filled]))]
-    rank = np.arange(len(filled)) - np.searchsorted(frame[filled], frame[filled])
+    own = frame[filled]
+    rank = np.arange(len(own)) - np.searchsorted(own, own)
     chosen = np.r_[seen, filled[rank < room]]
     place = frame[chosen], np.r_[rows.source_query[seen], rank[rank < room] - room]
     for name, field in vars(result).items():
