@@ -46,8 +46,8 @@ class Batcher:
             if not self._waiting:
                 return
             oldest = next(iter(self._waiting.values()))
-            size = self._size_for(oldest)
-            alike = [key for key, x in self._waiting.items() if _shapes(x) == _shapes(oldest)]
+            size, shapes = self._size_for(oldest), _shapes(oldest)
+            alike = [key for key, frame in self._waiting.items() if _shapes(frame) == shapes]
             batch = {answer: self._waiting.pop(answer) for answer in alike[:size]}
         try:
             padded = [*batch.values(), *[oldest] * (size - len(batch))]
