@@ -69,7 +69,7 @@ def _plot(rows: list[list[Any]]) -> Figure:
             for every, *place in own if name == "Offline" else ():
                 axes.annotate(f"K={every}", place, (-8, 6), textcoords="offset points", size=8)
     axes.set(xscale="log", xlabel="Seconds in the network for each frame", ylabel="mAP@0.5")
-    axes.set_xticks([0.02, 0.05, 0.1, 0.2, 0.5], ["0.02", "0.05", "0.1", "0.2", "0.5"])
+    axes.set_xticks([0.05, 0.1, 0.2, 0.5, 1], ["0.05", "0.1", "0.2", "0.5", "1"])
     axes.minorticks_off()
     axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
