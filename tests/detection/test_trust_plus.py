@@ -78,6 +78,22 @@ def test_a_dip_is_lifted_and_a_flash_is_penalised():
     assert dip > 0.85 and flash < SATURATING.confident
 
 
+def test_offline_an_erratic_track_ranks_under_a_steady_one_only_between_passes():
+    frames = []
+    for t in range(25):
+        boxes = np.array([[100, 100, 200, 300], [600, 100, 700, 300]], float)
+        boxes[1, ::2] += 12 * (-1) ** (t // 4)
+        frame = frame_of(boxes, [0.99, 0.99], time=t / 20)
+        frames.append(frame._replace(observed=np.bool_(t % 4 == 0)))
+    found = smooth(play(make_adapter(), frames)[1])
+    steady, erratic = (
+        np.sum(found.scores * (found.track_ids == track), axis=1)
+        for track in found.track_ids[0, :2]
+    )
+    assert erratic[12] == pytest.approx(steady[12], abs=1e-3)
+    assert 0.7 < erratic[14] < steady[14] - 0.003
+
+
 def test_labels_hold_through_flicker():
     probs = np.where(np.arange(40)[:, None] % 3 == 2, [0.3, 0.7, 0], [0.8, 0.2, 0])
     found = follow([([BOX], [0.9], [p]) for p in probs])

@@ -53,6 +53,7 @@ class Evidence(NamedTuple):
     spread: Values
     gap: Values  # Seconds of misses to its nearest box.
     is_extension: Bool[Array, " *n"]
+    is_observed: Bool[Array, " *n"]  # Whether the detector saw the frame.
 
 
 class Paths(NamedTuple):
@@ -114,6 +115,7 @@ def rescore(
         spread=spreads[probs.argmax(axis=-1)],
         gap=gap,
         is_extension=one_sided & (gap > 0),
+        is_observed=jnp.broadcast_to(frames.observed[:, None], seen.shape),
     )
     return Paths(placed, score(evidence, settings, constants), probs), evidence
 
@@ -128,7 +130,8 @@ def score(track: Evidence, settings: dict[str, Array], constants: Constants) -> 
     penalty = constants.sparsity_penalty * (1 - track.support)
     penalty += settings["idle_penalty"] * track.gap
     scores = jax.nn.sigmoid(logit - doubt - track.spread * penalty)
-    scores = scale.ranked(scores, doubt, settings["confident_score"])
+    # Between passes, an erratic track's box is likely to be misplaced, so the doubt stays.
+    scores = scale.ranked(scores, track.is_observed * doubt, settings["confident_score"])
     # Past a track's ends the detector saw nothing, so those boxes stay under the threshold.
     reach = settings["confident_score"] * scale.fading(track.gap, _REACH_SECONDS)
     return jnp.where(track.is_present, scores * jnp.where(track.is_extension, reach, 1), 0)
