@@ -107,9 +107,9 @@ def main(_: list[str]) -> None:
         call()  # It fills the compilation cache.
         python = timing.timed(call)[1]
         shell = timing.timed(lambda: subprocess.run([*command, video], check=True, stdout=2))[1]
-        name = trial.name + (", held out" if trial.held_out else "")
         seconds = peer.seconds, shell.seconds, python.seconds
-        return [name, len(recording), *seconds, peer_score, trial.map50(BoxTable.from_folder(out))]
+        own_score = trial.map50(BoxTable.from_folder(out))
+        return [trial.name, len(recording), *seconds, peer_score, own_score]
 
     with scratch:
         table = [measure(clip.trial, clip.video) for clip in clear_clips()]
