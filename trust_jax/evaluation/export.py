@@ -200,7 +200,7 @@ def _labelled(paired: LabelledRun, video: str, options: Options) -> Iterator[Exp
             image_id = json.loads(tags["image_id"]) if "image_id" in tags else mot_number
             mapped = label_of[own.boxes["label"]]
             boxes = own.boxes[mapped >= 0]
-            boxes["label"] = label_of[boxes["label"]]
+            boxes["label"] = mapped[mapped >= 0]
             boxes["box"] = paired.alignment.in_label_pixels(boxes["box"], boxes["frame"])
             yield ExportFrame(video, number, mot_number, file, image_id, classes, boxes, own.time)
 
