@@ -2,7 +2,10 @@
 
 import ast
 import graphlib
+import inspect
 from pathlib import Path
+
+import trust_jax
 
 ROOT = Path(__file__).parents[1]
 MODULES = {
@@ -37,3 +40,12 @@ def test_a_package_imports_only_those_before_it():
         if rank.get(other.split(".")[1], -1) > rank.get(name.split(".")[1], len(rank))
     ]
     assert not upward
+
+
+def test_every_public_signature_can_be_inspected():
+    public = [getattr(trust_jax, name) for name in trust_jax.__all__]
+    members = [x for each in public if inspect.isclass(each) for x in vars(each).values()]
+    functions = list(filter(inspect.isfunction, [*public, *members]))
+    assert trust_jax.Tracker.update in functions
+    for function in functions:
+        inspect.signature(function)

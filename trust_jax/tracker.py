@@ -112,13 +112,13 @@ class Tracker:
     @on_host()
     def update(
         self,
-        detections: supervision.Detections,
+        detections: "supervision.Detections",
         image: Image | None = None,
         time: float | None = None,
         *,
         frame: Image | None = None,
         timestamp: float | None = None,
-    ) -> supervision.Detections:
+    ) -> "supervision.Detections":
         """Takes one frame's boxes, even if there are none.
 
         Args:

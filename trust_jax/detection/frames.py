@@ -84,7 +84,7 @@ def pad_detections(
     return FrameOutputs(*fields)
 
 
-def _numbers(name: str, values: ArrayLike) -> Float[np.ndarray, ...]:
+def _numbers(name: str, values: ArrayLike) -> Float[np.ndarray, "..."]:
     try:
         return np.asarray(values, np.float32)
     except (TypeError, ValueError) as error:

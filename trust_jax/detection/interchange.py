@@ -19,7 +19,7 @@ SOURCE_QUERY = "source_query"
 
 def to_supervision(
     detections: Detections, spec: DetectorSpec, threshold: float | None = None
-) -> supervision.Detections:
+) -> "supervision.Detections":
     """Returns one frame's boxes from `threshold` up, by default the detector's `confident`.
 
     `tracker_id` is -1 for a box without a track. `data` has each box's "class_name" and
@@ -45,7 +45,7 @@ def to_supervision(
 
 
 def from_supervision(
-    detections: supervision.Detections,
+    detections: "supervision.Detections",
     spec: DetectorSpec,
     *,
     image_size: tuple[int, int],

@@ -132,7 +132,7 @@ PAPER_THRESHOLDS = {
 """The authors' thresholds, which suit only their score, max(class_probs)."""
 
 
-def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> Adapter:
+def make_adapter(name: str = DEFAULT_METHOD, **settings: Any) -> "Adapter":
     """Returns a built-in method.
 
     Args:

@@ -126,16 +126,7 @@ class MultipleModel(NamedTuple):
         models = kalman.update_velocity(self.models, *steering) if steering else self.models
         return self._replace(models=_predict(models, seconds, bool(steering)))
 
-    def warp(
-        self,
-        zoom: Float[Array, " 2"],
-        shift: Float[
-            Array,
-            (
-                2  # tracks
-            ),
-        ],
-    ) -> MultipleModel:
+    def warp(self, zoom: Float[Array, " 2"], shift: Float[Array, "2 #tracks"]) -> MultipleModel:
         """Moves every box to `zoom` x box + `shift`, as the camera did."""
         factor = jnp.concatenate([zoom, jnp.ones(2)])[:, None]
         growth = jnp.broadcast_to(jnp.log(zoom)[:, None], shift.shape)

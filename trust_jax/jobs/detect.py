@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 @interruptible()
 def detect(
     inputs: Location | Sequence[Location],
-    model: Location | Detector | Callable[[Image], Any] | None,
+    model: "Location | Detector | Callable[[Image], Any] | None",
     out: Location,
     **flags: Any,
 ) -> dict[Path, int]:

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 @interruptible()
-def render(run: Location, out: Location, **flags: Any) -> int:
+def render(run: "Location", out: "Location", **flags: Any) -> int:
     """Does what `trust-jax render` does: it draws a run's boxes on its footage again.
 
     Args:

@@ -39,7 +39,7 @@ def project(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"
     return jnp.dot(x.astype(kernel.dtype), kernel, preferred_element_type=jnp.float32)
 
 
-def take_rows(table: Float[Array, "rows width"], indices: Int[Array, ...]) -> Array:
+def take_rows(table: Float[Array, "rows width"], indices: Int[Array, "..."]) -> Array:
     """`table[indices]` for indices that are known to be in range, which saves checking each."""
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -204,7 +204,7 @@ def checked_heads(heads: int, width: int) -> int:
 
 
 def sine_embedding(
-    positions: Float[Array, ...], width: int, temperature: float = 10_000
+    positions: Float[Array, "..."], width: int, temperature: float = 10_000
 ) -> Float[Array, "... width"]:
     """Interleaved sines and cosines, the first of which turns once as a position goes 0 to 1."""
     periods = temperature ** (np.arange(0, width, 2) / width)

@@ -52,7 +52,7 @@ class Video(NamedTuple):
 
 def read_video(
     source: VideoSource, *, fps: float | None = None, every_frame: bool = False, live: bool = False
-) -> Images:
+) -> "Images":
     """Yields the time in seconds and the upright RGB image of each frame.
 
     A damaged file gives the frames that can be decoded, and logs where the damage is. From a
