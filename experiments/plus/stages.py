@@ -17,8 +17,8 @@ from experiments.plus.constants import Fit
 from experiments.plus.surrogate import Judged, hota
 from experiments.plus.trials import BENCHMARKS, Trial
 from trust_jax import Layer, run, smooth
-from trust_jax.detection.offline import linking, window
 from trust_jax.detection.offline import rescoring as offline
+from trust_jax.detection.offline import window
 from trust_jax.detection.plus import rescoring, scores
 from trust_jax.detection.slots import traced_settings
 from trust_jax.evaluation.batched import replay_many
@@ -159,38 +159,21 @@ def causal(fit: Fit, sets: Sets) -> Measure:
     return _rescored(rows_of, score, sets)
 
 
-def links(fit: Fit, sets: Sets) -> Measure:
-    """One round of linking, over the whole video, on the boxes that the causal pass shows."""
+def decisions(fit: Fit, sets: Sets) -> Measure:
+    """Links and smoothing change all that follows, so the whole offline pass runs for each."""
 
     def scorer(name: str, video: Trial) -> _Scorer:
-        state, found = run(fit.adapter(), video.recording)
-        trace: Any = found.trace
-        settings = jax.device_get(traced_settings(state.settings))
-        taken = linking.believed(window.taken_boxes(trace, {})[0], settings)[1]
-        before, pairs = linking.cut(taken, trace, settings, 0)
-        if pairs:  # Nearly all pairs are hopeless, and a window would not hold the longest.
-            gain = linking.gain(pairs, fit.links)
-            rivals = np.lexsort((-gain, pairs.end))
-            rank = np.arange(len(gain)) - np.searchsorted(pairs.end[rivals], pairs.end[rivals])
-            kept = (rank < 8)[np.argsort(rivals)] | pairs.may_return
-            kept &= taken.frame[pairs.start] - taken.frame[pairs.end] <= window.PAST
-            pairs = jax.tree.map(lambda field: field[..., kept | pairs.is_linked], pairs)
-        place, names = (
-            (taken.frame, trace.queries[taken.frame, taken.slot]),
-            video.recording.spec.class_names,
-        )
-        columns = found.boxes[place], found.scores[place], found.labels[place], taken.track
-        table = BoxTable(names, len(found), taken.frame, *columns)
-        judged, shown = Judged.of(video.alignment, table), table.score >= video.threshold
-        has_own_classes = name not in BENCHMARKS  # Then they cannot be pooled apart.
+        followed = jax.device_get(run(fit.adapter(), video.recording)[1])
+        least, alignment = video.threshold if name in BENCHMARKS else _FAINT, video.alignment
 
         def counts(candidate: Fit) -> np.ndarray:
-            each = judged.tracking(shown, linking.joined(before, pairs, candidate.links))
-            return each.sum(axis=1, keepdims=True) if has_own_classes else each
+            found = video._replace(fit=candidate).smoothed(followed)
+            found = found.select(found.score >= least)
+            return _counts(name, video, Judged.of(alignment, found), found.score, found.track_id)
 
         return lambda fits: list(map(counts, fits))
 
-    return _by_video(scorer, {x: sets[x] for x in BENCHMARKS} | {"Clips' tracks": sets["Clips"]})
+    return _by_video(scorer, {name: sets[name] for name in (*BENCHMARKS, "Clips")})
 
 
 def offline_scores(fit: Fit, sets: Sets) -> Measure:

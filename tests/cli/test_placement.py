@@ -11,6 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import numpy as np
+import supervision
 
 import trust_jax
 from tests.fakes import SquareDetector, squares, write_video
@@ -32,7 +34,7 @@ def test_only_the_network_runs_on_the_accelerator(tmp_path):
     printed = subprocess.check_output(
         [sys.executable, "-m", __name__], cwd=tmp_path, env=os.environ | environment
     )
-    assert json.loads(printed) == {"views": 6, "batches": 2, "replay": 0, "live": 6}
+    assert json.loads(printed) == {"views": 6, "batches": 2, "replay": 0, "live": 6, "tracker": 0}
 
 
 def count_waits():
@@ -67,6 +69,12 @@ def count_waits():
         for *_, detections, _ in run_live(detector, adapter.step, state, frames, Planner(), 1e-9):
             note(detections)
         count("live")
+        tracker = trust_jax.Tracker(["a"], method="tracking")
+        for boxes in 1, 40:  # The second makes it grow.
+            corners = 20.0 * np.arange(boxes)[:, None] + [0, 0, 10, 10]
+            tracker.update(supervision.Detections(corners, confidence=np.ones(boxes)))
+            note(tracker._packed)
+        count("tracker")
     return counts
 
 

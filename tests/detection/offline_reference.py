@@ -13,6 +13,7 @@ from scipy.special import expit, logit
 
 from tests.detection import plus_reference as causal
 from tests.detection.plus_reference import MODELS, coordinates, corners, iou, shared_area, unit
+from trust_jax.detection.offline import link_model as K
 from trust_jax.detection.offline import linking as L
 from trust_jax.detection.offline import rescoring as R
 from trust_jax.filters import multiple_model as M
@@ -42,34 +43,60 @@ def beliefs(tracks, order, dt):
         for n, each in filters.items():
             each.advance(dt)
             each.forget(dt)
-            sums[n] *= np.exp(-dt / L._MEAN_SECONDS)
+            sums[n] *= np.exp(-dt / K._MEAN_SECONDS)
         seen = {n: track[t] for n, track in enumerate(tracks) if t in track}
         for n, box in seen.items():
             if n in filters:
-                usual = sums[n][1] / sums[n][2]
+                usual = sums[n][0] / sums[n][1]
                 pooled += box.score**2 * filters[n].measure(box.steady, box.score, usual)
                 pooled_weight += box.score**2
             else:
-                filters[n], sums[n] = causal.Filters(box.steady), np.zeros(3)
-            sums[n] += [logit(box.score), box.score, 1]
+                filters[n], sums[n] = causal.Filters(box.steady), np.zeros(2)
+            sums[n] += [box.score, 1]
         for n, box in seen.items():
             z, velocity, error = filters[n].belief(pooled / pooled_weight)
-            hits = sum(order.index(frame) <= order.index(t) for frame in tracks[n])
-            found[id(box)] = SimpleNamespace(
-                z=z, v=order.step * velocity, E=error, logit=sums[n][0] / sums[n][2], n=hits
-            )
+            so_far = [frame for frame in tracks[n] if order.index(frame) <= order.index(t)]
+            by_filter = SimpleNamespace(z=z, v=order.step * velocity, E=error, u=len(so_far) ** -2)
+            found[id(box)] = by_filter, line_through(tracks[n], so_far, t, dt)
     return found
 
 
-def link_gain(end, start, gap, same):
-    """Step 2: the two filters meet halfway."""
-    model, damping = L.FITTED.match, np.array(L.FITTED.damping)[[0, 1, 1, 1]]
-    size, travel = unit((end.z + start.z) / 2), gap / 2 / (1 + damping * gap)
-    ahead, behind = end.z + travel * end.v, start.z - travel * start.v
-    S = sum(causal.variance(model, x.E, x.v / size, x.n, gap, gap) for x in (end, start))
-    d, overlap = ((ahead - behind) / size) ** 2, iou(corners(ahead), corners(behind))
-    g = causal.match_gain(model, d, S, overlap, min(abs(end.logit - start.logit), 3), same)
-    return g - L.FITTED.gap_penalty * np.log1p(10 * gap)
+def line_through(track, frames, now, dt):
+    """Ridge regression of the boxes in `frames` on time."""
+    times = dt * (np.array(frames) - now)
+    z = np.array([coordinates(track[t].steady) for t in frames])
+    weights = np.array([track[t].score ** 3 for t in frames]) * np.exp(-abs(times) / 0.4)
+    weights /= weights.sum()
+    X = np.c_[np.ones_like(times), times]
+    position, velocity = line = np.linalg.solve(
+        X.T * weights @ X + np.diag([0, 0.004]), X.T * weights @ z
+    )
+    error = weights @ ((z - X @ line) / unit(position)) ** 2
+    newness = 0.004 / (weights @ (times - weights @ times) ** 2 + 0.004)
+    return SimpleNamespace(z=position, v=velocity, E=error, u=newness)
+
+
+def link_gain(ends, starts, gap):
+    """Step 2: the terms of the log odds in which each kind of forecast meets halfway."""
+    model, terms, variances = L.FITTED.model, [], []
+    for forecast, end, start in zip((model.filter, model.line), ends, starts, strict=True):
+        damping = np.array(forecast.damping)[[0, 1, 1, 1]]
+        size, travel = unit((end.z + start.z) / 2), gap / 2 / (1 + damping * gap)
+        ahead, behind = end.z + travel * end.v, start.z - travel * start.v
+        S = sum(
+            causal.variance(forecast.noise, x.E, x.v / size, x.u, gap, gap) for x in (end, start)
+        )
+        D = np.sum(((ahead - behind) / size) ** 2 / S)
+        terms.append(forecast.weight * np.log(1 + D / forecast.freedom))
+        variances.append(S)
+    vagueness = model.vagueness * np.log(variances[0] / 0.05**2).sum()
+    return model.bias - sum(terms) - vagueness - model.gap_penalty * gap
+
+
+def end_gain(box, size):
+    left, right = box.box[::2]
+    at_side = np.exp(-max(min(left, size[0] - right), 0) / (right - left) / 0.2)
+    return L.FITTED.model.strength_weight * box.score - L.FITTED.model.side_penalty * at_side
 
 
 def best_pairs(gains):
@@ -110,7 +137,9 @@ def rejoined(tracks, shots, size, dt, s):
         end, start, same = a.boxes[a.last], b.boxes[b.first], a.probs @ b.probs
         if (gap := (b.first - a.last) * dt) <= 0:
             continue
-        g = link_gain(forward[id(end)], backward[id(start)], gap, same)
+        g = link_gain(forward[id(end)], backward[id(start)], gap) - L.FITTED.least_odds
+        g += end_gain(end, size) + end_gain(start, size)
+        g += L.FITTED.model.same_track * (a.track is b.track)
         z0, z1 = coordinates(end.steady), coordinates(start.steady)
         is_near = abs(z1[0] - z0[0]) < L._MAX_DISTANCE * np.exp((z0[2] + z1[2]) / 2)
         if a.track is b.track and j == i + 1:
@@ -171,10 +200,16 @@ def smoothed_boxes(tracks, scores, times, waits):
     pooled = two_sided(np.sum(scores[..., None, None] * errors, axis=0), times, 2)
     pooled /= two_sided(np.sum(scores**2, axis=0), times, 2)[:, None, None]
     for both, own in zip(paths, errors, strict=True):
-        weights = np.array(
-            list(map(causal.model_weights, two_sided(own, times, 2), pooled, strict=True))
-        )
-        yield [np.array([corners(z) for z in np.sum(weights * x, axis=1)]) for x in both]
+        handicaps = R.FITTED.caution ** np.arange(4)[:, None], 1
+        yield [
+            np.array(
+                [
+                    corners(np.sum(causal.model_weights(handicap * a, handicap * b) * z, axis=0))
+                    for a, b, z in zip(two_sided(own, times, 2), pooled, path, strict=True)
+                ]
+            )
+            for path, handicap in zip(both, handicaps, strict=True)
+        ]
 
 
 def rescored(given, overlaps, inside, spreads, waits, s):
@@ -184,7 +219,7 @@ def rescored(given, overlaps, inside, spreads, waits, s):
     short = mean(logits, np.sqrt(given), waits, R._HISTORY_FACTOR * s.history_seconds)
     level = short + R.FITTED.long_weight * (mean(logits, given**2, waits, R._LONG_SECONDS) - short)
     peak = np.max(logits - 0.3 * abs(waits[:, None] - waits), axis=1)
-    level = np.maximum(level, np.minimum(level + R.FITTED.lift, peak))
+    level = np.maximum(level, np.minimum(level + R.FITTED.lift * spreads, peak))
 
     support = mean(seen, np.ones(len(seen)), waits, R._AGREEMENT_SECONDS)
     judged = seen * (seen.sum() > 1)
@@ -234,13 +269,19 @@ def smooth(frames, size, dt, s):
         )
         for t, box in track.items():
             overlaps[t], votes[t] = iou(left_out[t], box.box), box.score**2 * box.probs
-        labels = two_sided(votes, waits, s.class_seconds).argmax(axis=1)
+        votes, named = (
+            two_sided(votes, waits, s.class_seconds),
+            {x.probs.argmax() for x in track.values()},
+        )
+        spreads = causal.spread(moments)[votes.argmax(axis=1)]
         inside = np.array([shared_area(box, image) / shared_area(box, box) for box in placed])
-        values = rescored(scores[n], overlaps, inside, causal.spread(moments)[labels], waits, s)
+        values = rescored(scores[n], overlaps, inside, spreads, waits, s)
         for t in np.flatnonzero(values):
             own, box = track.get(t), np.clip(placed[t], *bounds)
             box = own.box if own and iou(box, own.box) < 0.5 else box
-            results[t].append((own, n, labels[t], values[t], box))
+            results[t].append(
+                (own, n, causal.chosen_class(votes[t], named, moments), values[t], box)
+            )
 
     for rows in results:
         final = []

@@ -53,11 +53,11 @@ def model_weights(errors, stream):
     return weights / weights.sum(axis=0)
 
 
-def variance(m, error, speed, hits, missed, ahead):
+def variance(m, error, speed, newness, missed, ahead):
     """S, under the constants `m`."""
-    first = np.array(m.first_drift)[[0, 1, 1, 1]]
-    total = error * (1 + m.error_growth * missed) + m.jitter**2 + m.drift**2 * missed
-    return total + (m.speed_error * speed * ahead) ** 2 + (first / hits) ** 2 * ahead
+    drift, first = np.array([m.drift, m.first_drift])[:, [0, 1, 1, 1]]
+    total = error * (1 + m.error_growth * missed) + m.jitter**2 + drift**2 * missed
+    return total + (m.speed_error * speed * ahead) ** 2 + first**2 * newness * ahead
 
 
 def match_gain(m, d, S, overlap, change, same):
@@ -71,6 +71,14 @@ def match_gain(m, d, S, overlap, change, same):
 def spread(moments):
     mean, square = (moments[:, 1:] / (moments[:, :1] + 1e-10)).T
     return np.sqrt(np.maximum(square - mean**2, 0.75**2))
+
+
+def chosen_class(votes, named, moments):
+    """Step 8: the classes in `named` divide their votes anew, by their shares of the stream."""
+    named, votes = sorted(named), votes.copy()
+    weighted = votes[named] * (1 + 2 * moments[named, 0] / moments[:, 0].sum())
+    votes[named] = weighted * votes[named].sum() / (weighted.sum() + 1e-300)
+    return votes.argmax()
 
 
 def ranked(value, doubt, s):
@@ -125,7 +133,7 @@ class Track(Filters):
         self.box, self.hits, self.idle, self.id, self.stride, self.hidden = box, 0, 0, -1, 0, False
         self.strengths, self.logits, self.overlaps = np.zeros((3, 2))  # Each a sum and its weight.
         self.recent, self.votes, self.overlap = logit(box.score), 0, float(is_new_shot)
-        self.peak = -np.inf
+        self.peak, self.named = -np.inf, set()
 
     @property
     def strength(self):
@@ -138,7 +146,7 @@ class Track(Filters):
         self.speed = velocity / unit(self.z)
         self.stride = max(np.hypot(*self.speed[:2]) * dt, 0.7 * self.stride)
         self.variance = variance(
-            T.FITTED.match, error, self.speed, self.hits, self.idle, self.idle + dt
+            T.FITTED.noise, error, self.speed, self.hits**-2, self.idle, self.idle + dt
         )
 
     def warp(self, zoom, shift):
@@ -179,6 +187,7 @@ class Track(Filters):
             self.recent - self.latest
         )
         self.votes = self.votes * np.exp(-dt / s.class_seconds) + box.score**2 * box.probs
+        self.named.add(box.probs.argmax())
         self.logits = self.logits + box.score * np.array([self.latest, 1])
         self.overlaps = self.overlaps + np.array([self.overlap, 1])
 
@@ -363,7 +372,8 @@ def follow(frames, dt, s):
             )
             level = mean + (1 if change > 0 else R.FITTED.dip_weight) * change
             track.peak = max(track.peak - 0.3 * dt, track.latest if track.box else logit(1e-6))
-            track.logit = max(level, min(level + R.FITTED.lift, track.peak)) - track.doubt
+            lift = R.FITTED.lift * spreads[track.votes.argmax()]
+            track.logit = max(level, min(level + lift, track.peak)) - track.doubt
         rows = []
         for track in tracks:
             value = score(track, tracks, spreads[track.votes.argmax()], s)
@@ -372,6 +382,7 @@ def follow(frames, dt, s):
             if track.id < 0 and not track.box:
                 value = min(value, 0.99 * s.confident_score)
             query = track.box.query if track.box else -1
-            rows.append((query, track.id, track.votes.argmax(), value, *track.placed))
+            label = chosen_class(track.votes, track.named, moments)
+            rows.append((query, track.id, label, value, *track.placed))
         taken = {track: track.box for track in tracks if track.box}
         yield SimpleNamespace(rows=rows, taken=taken, zoom=zoom, shift=shift + error, cut=is_cut)

@@ -77,7 +77,7 @@ def test_the_step_follows_its_equations(seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_the_offline_pass_follows_its_equations(seed):
     found, followed, settings = both_ways(seed)
-    with spy(linking, "_best_pairs") as ours, spy(offline_reference, "best_pairs") as theirs:
+    with spy(linking, "best_pairs") as ours, spy(offline_reference, "best_pairs") as theirs:
         expected = offline_reference.smooth(followed, IMAGE_SIZE, INTERVAL, settings)
         assert_same_tracks(smooth(found), list(expected))
     if seed % 2:  # A wrong gain may still pick the right links, so the gains are compared too.

@@ -102,6 +102,21 @@ def test_labels_hold_through_flicker():
 
 
 @causal_and_offline
+@pytest.mark.parametrize(("others", "label"), [(0, 0), (1, 1)])
+def test_a_wavering_track_takes_the_class_that_the_stream_has_most_of(finish, others, label):
+    own = np.eye(3)[[1, 1, 0, 1, 0, 1, 0] * 6]
+    found = finish(follow([(CROWD, [0.9] * 6, [p, *np.eye(3)[[others] * 5]]) for p in own]))
+    assert (found.labels[20:, 0] == label).all()
+
+
+@causal_and_offline
+def test_a_common_class_never_passes_to_a_track_that_the_detector_did_not_give_it(finish):
+    probs = [[0.48, 0.52, 0], *np.eye(3)[[0] * 5]]
+    found = finish(follow([(CROWD, [0.9] * 6, probs)] * 20))
+    np.testing.assert_allclose(found.class_probs[:, :6], [probs] * 20, atol=1e-5)
+
+
+@causal_and_offline
 @pytest.mark.parametrize("after", [CROWD[:3] * 0.5 + 500, np.zeros((0, 4))])
 def test_nothing_coasts_across_a_cut(after, finish):
     found = finish(follow([(CROWD, [0.95] * 6)] * 20 + [(after, [0.95] * len(after))] * 10))
@@ -188,7 +203,7 @@ def test_the_state_grows_as_tracks_times_classes():
         state = jax.eval_shape(lambda: make_adapter(max_tracks=50).init(spec))
         return sum(leaf.size for leaf in jax.tree.leaves(state))
 
-    assert size(1203, 256) - size(3, 16) == (50 + 3) * 1200
+    assert size(1203, 256) - size(3, 16) == (2 * 50 + 3) * 1200
 
 
 def test_a_scan_gives_the_same_answer_with_64_bit_types_on():

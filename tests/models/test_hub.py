@@ -143,6 +143,11 @@ def test_only_a_model_that_is_not_cached_needs_the_hub(server, checkpoint, fault
     assert refusal("our/other", load_segmenter).endswith(f": our/segformer (revision {OLD}).")
 
 
+def test_a_timeout_of_years_is_accepted(server, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    assert load_detector("our/detr").origin.revision == OLD
+
+
 def test_a_new_commit_is_followed_and_an_old_one_can_be_asked_for(server, retrained):
     load_detector("our/detr")
     server.models["our/detr"][NEW] = retrained

@@ -137,7 +137,7 @@ def test_version_1_moments_are_divided_among_large_tensors(old, monkeypatch):
         start += weight.size
 
 
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("version", [3, 4, 5])
 def test_a_later_version_keeps_everything_and_gains_what_it_lacked(tmp_path, version):
     path = FOLDER / f"version_{version}.npz"
     save_state(tmp_path / "s.npz", load_state(path, make_adapter(max_tracks=16).init(SPEC)))
@@ -145,18 +145,18 @@ def test_a_later_version_keeps_everything_and_gains_what_it_lacked(tmp_path, ver
     scoring = "state/layers/plus_rescoring"
     assert before[f"{scoring}/next_id"] > 3 and before.pop("state_version") == version
     assert set(before) < set(after)
-    before[f"{scoring}/peak_logit"] = before[f"{scoring}/latest_logit"]
+    before.setdefault(f"{scoring}/peak_logit", before[f"{scoring}/latest_logit"])
     for key in set(after) - {"state_version"}:
         np.testing.assert_array_equal(after[key], before.get(key, 0))
 
 
-def test_today_s_keys_are_those_of_version_5(tmp_path):
+def test_today_s_keys_are_those_of_version_6(tmp_path):
     """A renamed field or layer would orphan users' files. It needs a migration, not a new list."""
     keys = set()
     for name in METHODS:
         save_state(tmp_path / "s.npz", adapter_of(name).init(SPEC))
         keys |= set(np.load(tmp_path / "s.npz"))
-    assert sorted(keys) == (FOLDER / "keys_of_version_5.txt").read_text().split()
+    assert sorted(keys) == (FOLDER / "keys_of_version_6.txt").read_text().split()
 
 
 def test_an_offline_checkpoint_keeps_its_tracks_and_ids(tmp_path):

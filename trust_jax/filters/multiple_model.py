@@ -175,11 +175,15 @@ def smooth_motion(
     weight: PerTrack,
     intervals: Float[Array, " frames"],
     steering: Steering | None = None,
+    caution: float = 1.0,
 ) -> tuple[Coordinates, Coordinates]:
     """Returns each track's path, and where its other boxes alone put it in each frame.
 
     The arguments are those of `MultipleModel.update`, over frames. Paths cover all frames: they run
     straight before a track's first box and after its last.
+
+    A detector errs alike in neighbouring frames, which flatters agile models. So for the path, each
+    model's errors count `caution` times as much as those of the next more sluggish one.
     """
     path = rts(measured, noise, weight > 0, intervals, steering)
     own = measured[:, None]
@@ -193,8 +197,9 @@ def smooth_motion(
     stream_error = RunningMean(
         *(summed(jnp.sum(weight * x, axis=-1, keepdims=True)) for x in (errors, weight))
     ).mean
-    errors = summed(errors)
-    return blend(path.position, errors, stream_error), blend(left_out, errors, stream_error)
+    errors, handicap = summed(errors), caution ** jnp.arange(len(VELOCITY_NOISE))[:, None, None]
+    cautious = blend(path.position, handicap * errors, handicap * stream_error)
+    return cautious, blend(left_out, errors, stream_error)
 
 
 def rts(

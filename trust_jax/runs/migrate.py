@@ -26,6 +26,7 @@ _RENAMED = {
     ".slots.ids": ".slots.keys",
     ".slots.next_id": ".slots.next_key",
 }
+_ADDED = {"/plus_tracker/colour/": 4, "/clock/lapse": 4, "/plus_rescoring/named": 6}
 _DETECTION_STATIC = {
     "CacheSettings": "cache_size",
     "FusionSettings": "fusion",
@@ -133,11 +134,11 @@ def state(stored: Mapping[str, Any], version: int, expected: Mapping[str, Any]) 
 def with_added_arrays(
     stored: dict[str, Any], version: int, expected: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Version 4 added colours and a lapse, which 0 leaves unknown. Version 5 added peaks."""
+    """Version 4 added colours and a lapse, 5 peaks and 6 named classes. 0 stands for unknown."""
     added = {}
     for name in expected:
-        if version < 4 and ("/plus_tracker/colour/" in name or "/clock/lapse" in name):
-            added[name] = np.zeros(expected[name].shape, np.float32)
+        if any(version < since and part in name for part, since in _ADDED.items()):
+            added[name] = np.zeros(expected[name].shape, expected[name].dtype)
         latest = name.replace("/plus_rescoring/peak_logit", "/plus_rescoring/latest_logit")
         if version < 5 and latest != name and latest in stored:
             added[name] = stored[latest]

@@ -21,7 +21,7 @@ from trust_jax.errors import InputError
 from trust_jax.runs import migrate
 from trust_jax.settings import Settings, upgraded_settings
 
-VERSION = 5
+VERSION = 6
 
 
 def save_state(path: str | os.PathLike, state: Any) -> None:

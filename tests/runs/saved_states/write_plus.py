@@ -1,4 +1,4 @@
-"""Wrote `version_3.npz` and `version_4.npz`, with PYTHONPATH at 71b2263 and at 403ab63."""
+"""Wrote versions 3, 4 and 5, with PYTHONPATH at 71b2263, 403ab63 and 4bca8e4."""
 
 import numpy as np
 

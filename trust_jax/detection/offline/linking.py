@@ -1,25 +1,21 @@
 """Revisits a window's associations: it cuts tracks where they were in doubt, and rejoins them.
 
-A cut comes at every miss, and wherever an overlapping track appears or vanishes. A filter run
-forwards to a piece's end, and one run backwards to another's start, say how well the two fit. One
-assignment then joins all the pieces at once.
+A cut comes at every miss, and wherever an overlapping track appears or vanishes. `link_model` says
+how well two pieces fit, and one assignment then joins all the pieces at once.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float, Int
 
 from trust_jax.detection import boxes
-from trust_jax.detection.plus.matching import MatchModel, logit_change
-from trust_jax.detection.plus.scores import class_votes, to_logit
+from trust_jax.detection.offline.link_model import Belief, End, Gaps, LinkModel, follow
+from trust_jax.detection.plus.scores import class_votes
 from trust_jax.filters.arrays import TINY
 from trust_jax.filters.assignment import UNMATCHED
-from trust_jax.filters.multiple_model import MultipleModel, measurement_noise, units
-from trust_jax.filters.running import RunningMean
 
 Indices = Int[np.ndarray, " n"]
 _Ends = tuple[Bool[np.ndarray, " n"], Bool[np.ndarray, " n"]]  # Which boxes are last, and first.
@@ -29,8 +25,8 @@ _TRACKS_AT_ONCE = 64
 _CUT_IOU = 0.39
 _MAX_GAP_SECONDS, _MAX_DISTANCE = 2.2, 8  # The distance is in widths.
 _MAX_HIDDEN_SECONDS = 5.0  # Between two whole tracks.
-_MEAN_SECONDS = 0.67
 _SETTLED_HITS, _MARGIN = 10, 0.1  # The margin is in widths.
+_SIDE_WIDTHS = 0.2  # How far from the image's side a box counts as at it.
 _USUAL_ARRIVALS, _PRIOR_OBJECTS = 0.1, 0.6  # New objects for each second that one is in view.
 _ARRIVAL_SECONDS = 0.5  # A track is an arrival once it has been confident for this long.
 _LAST_RESORT = 0.01
@@ -39,27 +35,11 @@ _LAST_RESORT = 0.01
 class Constants(NamedTuple):
     """What `experiments.plus.fit` searches."""
 
-    match: MatchModel = MatchModel(
-        error_growth=3.1,
-        jitter=0.0078,
-        speed_error=0.27,
-        drift=0.029,
-        first_drift=(0.41, 0.059),
-        freedom=5.4,
-        bias=9.0,
-        each_error=(0.92, 0.82, 0.23, 0.6),
-        joint_error=0.41,
-        vagueness=0.26,
-        overlap=3.4,
-        distance=0.56,
-        logit_change=0.95,
-        other_class=1.6,
-    )
-    damping: tuple[float, float] = (0.54, 3.6)  # Sideways and in other ways, per second of a gap.
-    gap_penalty: float = 0.56
-    tracker_bonus: float = 2.0  # For a link that the tracker made.
-    return_weight: float = 6.0
-    return_rarity: float = 0.5  # From this rarity on, a return needs less than another link does.
+    model: LinkModel = LinkModel()
+    least_odds: float = 0.5  # Their logarithm, for a new link.
+    tracker_bonus: float = 0.7  # For a link that the tracker made.
+    return_weight: float = 8.0
+    return_rarity: float = 0.3  # From this rarity on, a return needs less than another link does.
 
 
 FITTED = Constants()
@@ -101,23 +81,12 @@ class Boxes(NamedTuple):
             yield table
 
 
-class _Belief(NamedTuple):
-    """What a track's boxes on one side of a box, and that box, say of its object."""
-
-    position: Any
-    velocity: Any
-    error: Any
-    logit: Any
-    hits: Any
-
-
 class Pairs(NamedTuple):
     """The links to choose from, each from the last box of one piece to the first of another.
 
     Attributes:
         end, start: Those boxes' rows.
-        forward, backward: The beliefs there.
-        gap: In seconds.
+        gaps: What their odds follow from.
         same_class: The probability that the pieces' classes agree.
         is_linked: Whether the two are linked now.
         may_return: Whether they end and start two settled tracks, away from the image's sides.
@@ -126,9 +95,7 @@ class Pairs(NamedTuple):
 
     end: Indices
     start: Indices
-    forward: _Belief
-    backward: _Belief
-    gap: Float[np.ndarray, " n"]
+    gaps: Gaps
     same_class: Float[np.ndarray, " n"]
     is_linked: Bool[np.ndarray, " n"]
     may_return: Bool[np.ndarray, " n"]
@@ -136,7 +103,7 @@ class Pairs(NamedTuple):
 
 
 def relink(found: Boxes, trace: Any, settings: Mapping[str, Any], first_frame: int) -> Indices:
-    """Returns each box's track, as the row of its first box. Links before `first_frame` stay."""
+    """Returns each box's track, as the row of its first box. Gaps before `first_frame` stay."""
     track = np.unique(found.track, return_index=True)[1][found.track]
     rows, kept = believed(found, settings)
     for _ in range(_ROUNDS if len(rows) else 0):
@@ -169,13 +136,20 @@ def cut(
     is_cut = _cuts(found, before, after, np.cumsum(trace.observed)[found.frame])
     is_start = (is_cut[before] | (before == own)) & (found.frame >= first_frame)
     is_end = is_cut & ((after == own) | is_start[after])
-    may_hide = _may_hide(found, trace.image_size)
+    left, right = found.box[:, ::2].T
+    margin = np.minimum(left, trace.image_size[found.frame, 0] - right) / (right - left + TINY)
+    may_hide = (margin > _MARGIN) & (np.bincount(found.track)[found.track] >= _SETTLED_HITS)
     vanishes, appears = may_hide & (after == own), may_hide & (before == own)
     end, start = _pairs(found, (is_end, is_start), (vanishes, appears), after, trace)
     if (after[end] == start).all():  # The tracker's links have no rival.
         return before, None
 
-    forward, backward = _beliefs(found, trace.interval, settings["score_ceiling"])
+    strength = np.minimum(found.score / settings["score_ceiling"], 1)
+    at_side = np.exp(-np.maximum(margin, 0) / _SIDE_WIDTHS)
+    forward, backward = (
+        End(*_beliefs(found, strength, trace.interval, sign, rows), strength[rows], at_side[rows])
+        for sign, rows in ((1, end), (-1, start))
+    )
     votes = found.per_track(np.add, class_votes(found.score, found.class_probs))  # type: ignore[arg-type]
     probs = votes / (votes.sum(axis=1, keepdims=True) + TINY)
     times = np.cumsum(trace.interval)[found.frame]
@@ -183,9 +157,7 @@ def cut(
     return np.where(is_start, own, before), Pairs(
         end,
         start,
-        _Belief._make(field[..., end] for field in forward),
-        _Belief._make(field[..., start] for field in backward),
-        gap=times[start] - times[end],
+        Gaps(forward, backward, times[start] - times[end], found.track[end] == found.track[start]),
         same_class=np.einsum("nk,nk->n", probs[found.track[end]], probs[found.track[start]]),
         is_linked=after[end] == start,
         may_return=vanishes[end] & appears[start],
@@ -197,7 +169,7 @@ def joined(before: Indices, pairs: Pairs | None, constants: Constants) -> Indice
     """Makes the best links. Returns each box's track, as the row of its first box."""
     first = before.copy()
     if pairs is not None:
-        end, start = _best_pairs(pairs.end, pairs.start, _worth(pairs, constants))
+        end, start = best_pairs(pairs.end, pairs.start, _worth(pairs, constants))
         first[start] = end
     while (first[first] != first).any():
         first = first[first]
@@ -205,10 +177,10 @@ def joined(before: Indices, pairs: Pairs | None, constants: Constants) -> Indice
 
 
 def _worth(pairs: Pairs, constants: Constants) -> Float[np.ndarray, " n"]:
-    gains = gain(pairs, constants)
+    gains = constants.model.log_odds(pairs.gaps) - constants.least_odds
     # Where new objects are rare, one that appears in mid-view is likely one that was hidden there.
     hoped = gains + constants.return_weight * (pairs.rarity - constants.return_rarity)
-    soon, returning = gains * (pairs.gap <= _MAX_GAP_SECONDS), hoped * pairs.may_return
+    soon, returning = gains * (pairs.gaps.seconds <= _MAX_GAP_SECONDS), hoped * pairs.may_return
     new = np.maximum(soon, _LAST_RESORT * returning)
     # The tracker's links give way only to better ones, so a fast or parked object keeps its id.
     kept = np.maximum(gains + constants.tracker_bonus, _LAST_RESORT)
@@ -242,13 +214,6 @@ def _cuts(found: Boxes, before: Indices, after: Indices, seen: Indices) -> Bool[
     return is_cut
 
 
-def _may_hide(found: Boxes, sizes: Float[np.ndarray, "frames 2"]) -> Bool[np.ndarray, " n"]:
-    """Which boxes are of settled tracks, and too far from the sides to be leaving by them."""
-    left, right = found.box[:, ::2].T
-    is_inside = np.minimum(left, sizes[found.frame, 0] - right) > _MARGIN * (right - left)
-    return is_inside & (np.bincount(found.track)[found.track] >= _SETTLED_HITS)
-
-
 def _pairs(
     found: Boxes, pieces: _Ends, hidden: _Ends, after: Indices, trace: Any
 ) -> Int[np.ndarray, "2 pairs"]:
@@ -269,65 +234,26 @@ def _pairs(
     return np.hstack(pairs)
 
 
-def _beliefs(found: Boxes, intervals: np.ndarray, ceiling: float) -> tuple[_Belief, _Belief]:
-    """Filters every track forwards and backwards. The last axis of each field runs over boxes."""
-    sides: tuple[list, list] = [], []
-    tables = list(found.columns(np.arange(found.track.max() + 1), len(intervals)))
-    for table in tables:
-        given = found.steady[table], np.where(table != UNMATCHED, found.score[table], 0)
-        for side, sign in zip(sides, (1, -1), strict=True):
-            steps = intervals if sign > 0 else np.roll(intervals, -1)
-            belief = _filter(*(x[::sign] for x in (*given, steps)), np.float32(ceiling))
-            frame, column = np.nonzero(table != UNMATCHED)
-            side.append([np.asarray(x)[::sign][frame, ..., column].T for x in belief])
-    order = np.argsort(np.concatenate([table[table != UNMATCHED] for table in tables]))
-    forward, backward = (
-        _Belief._make(np.concatenate(x, axis=-1)[..., order] for x in zip(*side, strict=True))
-        for side in sides
+def _beliefs(
+    found: Boxes, strength: np.ndarray, intervals: np.ndarray, sign: int, rows: Indices
+) -> tuple[Belief, Belief]:
+    """Follows every track forwards, or backwards for a `sign` of -1, as far as each of `rows`."""
+    steps, groups, taken = intervals if sign > 0 else np.roll(intervals, -1), [], []
+    for table in found.columns(np.arange(found.track.max() + 1), len(intervals)):
+        frame, column = np.nonzero(table != UNMATCHED)
+        given = found.steady[table], strength[table] * (table != UNMATCHED), steps
+        beliefs, structure = jax.tree.flatten(follow(*(x[::sign] for x in given)))
+        groups.append([np.asarray(x)[::sign][frame, ..., column] for x in beliefs])
+        taken.append(table[frame, column])
+    order = np.argsort(np.concatenate(taken))[rows]
+    fields = (np.concatenate(x)[order].T for x in zip(*groups, strict=True))
+    by_filter, by_line = (
+        x._replace(velocity=sign * x.velocity) for x in structure.unflatten(fields)
     )
-    return forward, backward._replace(velocity=-backward.velocity)
+    return by_filter, by_line
 
 
-@jax.jit
-def _filter(
-    given: Float[Array, "frames tracks 4"],
-    scores: Float[Array, "frames tracks"],
-    intervals: Float[Array, " frames"],
-    ceiling: Float[Array, ""],
-) -> _Belief:
-    def step(carry: tuple, frame: tuple) -> tuple[tuple, _Belief]:
-        (motion, means), (measured, score, hits, seconds) = carry, frame
-        strength, born = jnp.minimum(score / ceiling, 1), (hits == 1) & (score > 0)
-        noise = measurement_noise(strength, means.mean[1])
-        motion = motion.predict(seconds).update(measured, noise, strength, born, seconds)
-        kept = jnp.exp(-seconds / _MEAN_SECONDS)
-        means = means.add(jnp.stack([to_logit(score), strength]), score > 0, kept)
-        belief = _Belief(motion.position, motion.velocity, motion.error, means.mean[0], hits)
-        return (motion, means), belief
-
-    tracks = scores.shape[1]
-    start = MultipleModel.start(tracks), RunningMean(jnp.zeros((2, tracks)), jnp.zeros(tracks))
-    frames = boxes.to_coordinates(given), scores, jnp.cumsum(scores > 0, axis=0), intervals
-    return jax.lax.scan(step, start, frames)[1]
-
-
-def gain(pairs: Pairs, constants: Constants) -> Float[np.ndarray, " n"]:
-    """Compares two pieces halfway through the gap between them."""
-    end, start, gap, model = pairs.forward, pairs.backward, pairs.gap, constants.match
-    damping = np.float32(constants.damping)[[0, 1, 1, 1], None]
-    unit, travel = units((end.position + start.position) / 2), gap / 2 / (1 + damping * gap)
-    ahead, behind = end.position + travel * end.velocity, start.position - travel * start.velocity
-    variance = sum(
-        model.variance(side.error, side.velocity / unit, side.hits, gap, gap)
-        for side in (end, start)
-    )
-    overlap = boxes.iou(boxes.from_coordinates(ahead), boxes.from_coordinates(behind))
-    squares, change = ((ahead - behind) / unit) ** 2, logit_change(end.logit, start.logit)
-    matching = model.gain(squares, variance, overlap, change, pairs.same_class)
-    return matching - constants.gap_penalty * np.log1p(10 * gap)
-
-
-def _best_pairs(left: Indices, right: Indices, gain: np.ndarray) -> tuple[Indices, Indices]:
+def best_pairs(left: Indices, right: Indices, gain: np.ndarray) -> tuple[Indices, Indices]:
     """The matching of greatest total gain. It is sparse, so memory follows the pairs."""
     from scipy import sparse  # Late: it is slow to import.
 

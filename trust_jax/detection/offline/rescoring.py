@@ -33,9 +33,10 @@ class Constants(NamedTuple):
     """What `experiments.plus.fit` searches."""
 
     long_weight: float = 0.37
-    lift: float = 0.38
+    lift: float = 0.2  # In spreads.
     full_agreement: float = 0.89
     sparsity_penalty: float = 0.86  # Times the share of nearby frames without a box.
+    caution: float = 1.3  # Against agile motion models.
 
 
 FITTED = Constants()
@@ -73,14 +74,14 @@ def camera(frames: Trace) -> tuple[Float[Array, "frames 4"], Float[Array, "frame
 
 @jax.jit
 def rescore(
-    tracks: Paths, frames: Trace, settings: dict[str, Array], spreads: Array, constants: Constants
+    tracks: Paths, frames: Trace, settings: dict[str, Array], moments: Array, constants: Constants
 ) -> tuple[Paths, Evidence]:
     """Smooths the detector's boxes for some of a window's tracks, and fills their gaps."""
     seen, shot = tracks.scores > 0, jnp.cumsum(frames.cut)
     times = jnp.cumsum(frames.interval) + _SHOT_SECONDS * shot
     before, after = _missed_for(seen, frames.observed, times)
     gap, one_sided = jnp.minimum(before, after), jnp.isinf(before + after)
-    placed, left_out, is_held = _smooth_boxes(tracks, frames, times, gap)
+    placed, left_out, is_held = _smooth_boxes(tracks, frames, times, gap, constants.caution)
     inside = boxes.share_inside(placed, frames.image_size[:, None])
 
     mirrored = None if frames.mirrored is None else frames.mirrored[:, None]
@@ -112,18 +113,20 @@ def rescore(
         peak_logit=peak,
         agreement=agreement.mean,
         support=support,
-        spread=spreads[probs.argmax(axis=-1)],
+        spread=scale.spread(moments)[probs.argmax(axis=-1)],
         gap=gap,
         is_extension=one_sided & (gap > 0),
         is_observed=jnp.broadcast_to(frames.observed[:, None], seen.shape),
     )
+    named = (seen[..., None] & scale.top_class(tracks.class_probs)).any(axis=0)
+    probs = scale.with_class_prior(probs, named, moments)
     return Paths(placed, score(evidence, settings, constants), probs), evidence
 
 
 def score(track: Evidence, settings: dict[str, Array], constants: Constants) -> Values:
     """Steps 4 and 5 of offline smoothing in docs/methods.md."""
     logit = track.short_logit + constants.long_weight * (track.long_logit - track.short_logit)
-    logit = scale.lifted(logit, track.peak_logit, constants.lift)
+    logit = scale.lifted(logit, track.peak_logit, constants.lift * track.spread)
     disagreement = jnp.maximum(constants.full_agreement - track.agreement, 0)
     doubt = track.spread * settings["disagreement_penalty"] * disagreement
 
@@ -138,7 +141,7 @@ def score(track: Evidence, settings: dict[str, Array], constants: Constants) -> 
 
 
 def _smooth_boxes(
-    tracks: Paths, frames: Trace, times: Float[Array, " frames"], gap: PerTrack
+    tracks: Paths, frames: Trace, times: Float[Array, " frames"], gap: PerTrack, caution: float
 ) -> tuple[boxes.Boxes, boxes.Boxes, Bool[Array, "frames tracks"]]:
     """Returns the smoothed and the leave-one-out boxes, and where the pixels hold on to them."""
     zoom, offset = (x[:, None] for x in camera(frames))
@@ -147,7 +150,7 @@ def _smooth_boxes(
     measured = boxes.to_coordinates((tracks.boxes - offset) / zoom)
 
     def smoothed(steering: Steering | None) -> tuple[boxes.Boxes, boxes.Boxes]:
-        paths = smooth_motion(measured, noise, tracks.scores, frames.interval, steering)
+        paths = smooth_motion(measured, noise, tracks.scores, frames.interval, steering, caution)
         path, left_out = (boxes.from_coordinates(each) * zoom + offset for each in paths)
         return path, left_out
 

@@ -180,8 +180,8 @@ _least_scores = jax.jit(scale.least_score)
 
 
 @jax.jit
-def _spreads(scores: jax.Array, probs: jax.Array) -> jax.Array:
-    return scale.spread(scale.logit_moments(scores.ravel(), probs.reshape(scores.size, -1)))
+def _moments(scores: jax.Array, probs: jax.Array) -> jax.Array:
+    return scale.logit_moments(scores.ravel(), probs.reshape(scores.size, -1))
 
 
 def _smoothed_paths(found: Boxes, trace: Any, settings: dict[str, Any]) -> list[Any]:
@@ -197,12 +197,12 @@ def _smoothed_paths(found: Boxes, trace: Any, settings: dict[str, Any]) -> list[
 
     none = found.take(slice(0))
     parts: list[Any] = [(none.frame, none.track, none.slot, none.box, none.score, none.class_probs)]
-    spreads = _spreads(trace.scores, trace.class_probs)
+    moments = _moments(trace.scores, trace.class_probs)
     for table in found.columns(tracks, len(times)):
         scores: Any = np.where(table != UNMATCHED, found.score[table], 0)
         given = Paths(found.box[table], scores, found.class_probs[table])
         paths = jax.device_get(
-            rescoring.rescore(given, trace, settings, spreads, rescoring.FITTED)[0]
+            rescoring.rescore(given, trace, settings, moments, rescoring.FITTED)[0]
         )
         place = frame, column = block_rows(paths, trace)
         track = found.track[table.max(axis=0)[column]]

@@ -38,7 +38,7 @@ class Constants(NamedTuple):
     """What `experiments.plus.fit` searches, besides `disagreement_penalty`."""
 
     dip_weight: float = 0.18
-    lift: float = 0.37
+    lift: float = 0.2  # In spreads.
     full_agreement: float = 0.88  # Predictions that overlap their boxes this well add no doubt.
     agreement_prior: float = 1.1  # In boxes that agree fully.
     uncertainty_penalty: float = 2.3
@@ -61,6 +61,7 @@ class History(NamedTuple):
     agreement: RunningMean  # Of the overlaps between a track's predictions and its boxes.
     latest_logit: Float[Array, " tracks"]
     peak_logit: Float[Array, " tracks"]
+    named: Bool[Array, "tracks classes"]  # The classes that the detector has given its boxes.
     hidden: Bool[Array, " tracks"]  # Whether it has left the view since its last box.
     public_ids: Int[Array, " tracks"]
     next_id: Int[Array, ""]
@@ -91,6 +92,7 @@ def _init(spec: DetectorSpec, settings: PlusRescoringSettings) -> History:
         agreement=RunningMean(zeros, zeros),
         latest_logit=zeros,
         peak_logit=zeros,
+        named=jnp.zeros((settings.max_tracks, spec.num_classes), bool),
         hidden=jnp.zeros_like(zeros, bool),
         public_ids=jnp.full(settings.max_tracks, UNMATCHED),
         next_id=jnp.zeros((), jnp.int32),
@@ -114,6 +116,7 @@ def _update(history: History, context: Context[PlusRescoringSettings]) -> Histor
         agreement=history.agreement.add(fit.overlap, tracks.seen, kept),
         latest_logit=jnp.where(tracks.seen, latest, history.latest_logit),
         peak_logit=jnp.where(old, jnp.maximum(peak, logits), logits),
+        named=(old[:, None] & history.named) | scale.top_class(trace.class_probs),
         hidden=~tracks.seen & (history.hidden | fit.gone),
         public_ids=jnp.where(old, history.public_ids, UNMATCHED),
         moments=jnp.exp(-seconds / _SPREAD_SECONDS) * history.moments
@@ -148,7 +151,7 @@ def score(track: Evidence, settings: PlusRescoringSettings, constants: Constants
     # The score follows a rise at once, but not a dip, which occlusion and blur cause.
     dip, missed = jnp.maximum(track.mean_logit - track.latest_logit, 0), track.idle > 0
     logit = track.latest_logit + (1 - constants.dip_weight) * dip
-    logit = scale.lifted(logit, track.peak_logit, constants.lift)
+    logit = scale.lifted(logit, track.peak_logit, constants.lift * track.spread)
     agreement = track.agreement.add(1, constants.agreement_prior, 1).mean
     disagreement = jnp.maximum(constants.full_agreement - agreement, 0)
     doubt = track.spread * settings.disagreement_penalty * disagreement
@@ -172,7 +175,8 @@ def _step(
     constants: Constants = FITTED,
 ) -> tuple[History, Detections, Evidence]:
     settings, tracks, history = context.settings, context[Tracks], _update(history, context)
-    trace, seen, probs = tracks.trace, tracks.seen, context[TrackFit].class_probs
+    trace, seen = tracks.trace, tracks.seen
+    probs = scale.with_class_prior(context[TrackFit].class_probs, history.named, history.moments)
     placed = boxes.clip_to(tracks.boxes, history.extent * jnp.tile(trace.image_size, 2))
     strayed = seen & (boxes.iou(placed, trace.boxes) < MIN_FILTERED_IOU)
     placed = select(strayed, trace.boxes, placed)
@@ -180,9 +184,9 @@ def _step(
     scores = score(evidence, settings, constants)
 
     id_score = jnp.where(settings.id_score > 0, settings.id_score, settings.confident_score)
-    named = seen & (history.public_ids == UNMATCHED) & (scores >= id_score)
-    ids = jnp.where(named, history.next_id + jnp.cumsum(named) - 1, history.public_ids)
-    history = history._replace(public_ids=ids, next_id=history.next_id + named.sum())
+    is_new = seen & (history.public_ids == UNMATCHED) & (scores >= id_score)
+    ids = jnp.where(is_new, history.next_id + jnp.cumsum(is_new) - 1, history.public_ids)
+    history = history._replace(public_ids=ids, next_id=history.next_id + is_new.sum())
 
     # A track with a box is output in its query's row, and one that coasts in its own.
     tracked = Detections(placed, scores, probs.argmax(axis=-1), probs, ids, trace.queries, seen)

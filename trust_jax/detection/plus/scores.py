@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from trust_jax.detection.layer import CommonSettings
-from trust_jax.filters.arrays import TINY, sum_by
+from trust_jax.filters.arrays import TINY, sum_by, to_simplex
 from trust_jax.settings import number
 
 Values = Float[Array, "*n"]
@@ -16,6 +16,7 @@ PEAK_FADING = 0.3
 """A track's best logit counts this much less for each second that it is away."""
 
 _MIN_SPREAD = 0.75
+_CLASS_PRIOR = 2.0
 _ROUNDING = 1e-6
 _MIRRORED_VOTE = 1e-7
 
@@ -55,7 +56,7 @@ def spread(moments: Float[Array, "*n 3"]) -> Values:
     return jnp.sqrt(jnp.maximum(square - mean**2, _MIN_SPREAD**2))
 
 
-def lifted(logit: Values, peak: Values, lift: float) -> Values:
+def lifted(logit: Values, peak: Values, lift: Values) -> Values:
     """Raises a track's logit towards its `peak`, as a lower score mostly means a hidden object."""
     return logit + jnp.clip(peak - logit, 0, lift)
 
@@ -73,6 +74,26 @@ def ranked(scores: Values, doubt: Values, confident: Any) -> Values:
 def fading(missed_for: Values, limit: float) -> Values:
     """A factor that falls from 1 to 0 at `limit` seconds."""
     return jnp.maximum(1 - (missed_for / (limit + TINY)) ** 2, 0)
+
+
+def top_class(probs: Float[Array, "*n classes"]) -> Bool[Array, "*n classes"]:
+    """Marks the class that the detector named for each box, and none where there is no box."""
+    return (probs == probs.max(axis=-1, keepdims=True)) & (probs > 0)
+
+
+def with_class_prior(
+    probs: Float[Array, "*n classes"],
+    named: Bool[Array, "*#n classes"],
+    moments: Float[Array, "classes 3"],
+) -> Float[Array, "*n classes"]:
+    """Among the classes that the detector has `named` for a track, leans to those seen most.
+
+    This corrects for label shift: on a road full of cars, what wavers between car and truck is
+    mostly a car. The odds move by a factor of 3 at most.
+    """
+    own = named * probs
+    weighted = own * (1 + _CLASS_PRIOR * to_simplex(moments[:, 0]))
+    return jnp.where(named, own.sum(axis=-1, keepdims=True) * to_simplex(weighted), probs)
 
 
 def class_votes(

@@ -15,7 +15,7 @@ from trust_jax.detection.frames import UNKNOWN_SIDE
 from trust_jax.detection.info import Candidates, Tracks
 from trust_jax.detection.layer import Context, Layer
 from trust_jax.detection.plus import appearance, camera_motion, flow
-from trust_jax.detection.plus.matching import MatchModel, logit_change
+from trust_jax.detection.plus.matching import MatchModel, PredictionNoise
 from trust_jax.detection.plus.scores import CeilingSettings, class_votes, to_logit
 from trust_jax.detection.slots import Slots, SlotSettings
 from trust_jax.filters.arrays import einsum, to_simplex
@@ -29,12 +29,14 @@ from trust_jax.types import Detections, DetectorSpec
 class Constants(NamedTuple):
     """What `experiments.plus.fit` searches. The step takes them as an argument, for its `vmap`."""
 
-    match: MatchModel = MatchModel(
+    noise: PredictionNoise = PredictionNoise(
         error_growth=1.2,
         jitter=0.01,
         speed_error=0.63,
-        drift=0.022,
+        drift=(0.022, 0.022),
         first_drift=(0.47, 0.18),
+    )
+    match: MatchModel = MatchModel(
         freedom=15.0,
         bias=8.0,
         each_error=(0.38, 1.5, 0.0, 1.2),
@@ -59,6 +61,7 @@ class Constants(NamedTuple):
 
 FITTED = Constants()
 
+_MAX_LOGIT_CHANGE = 3
 _FAINT = 0.02  # Strengths under this count as alike.
 _RESERVED_SLOTS = 0.2  # The share of the slots that only confident boxes may take.
 _FIRST_LEAP, _LEAP_STRIDES = 5, 2.5  # A fast object's reach: in its sizes, then in its strides.
@@ -150,7 +153,7 @@ def _step(
     )
     position, elapsed = motion.position, slots.idle + clock.observed_interval
     speed, hits = motion.velocity / units(position), jnp.maximum(slots.hits, 1)
-    variance = constants.match.variance(motion.error, speed, hits, slots.idle, elapsed)
+    variance = constants.noise.variance(motion.error, speed, 1 / hits**2, slots.idle, elapsed)
     believed = slots.live & (strength * settings.score_ceiling >= settings.confident_score)
     known = _Boxes(
         boxes.from_coordinates(position), strength, state.logit, to_simplex(state.votes), believed
@@ -293,7 +296,9 @@ def _gains(
     squares = [((end[i] - start[i, :, None]) * (1 / units(end)[i])) ** 2 for i in range(4)]
     overlap = boxes.iou(track.boxes, offered.boxes)
     same_class = einsum("tk,ck->tc", known.class_probs, offered.class_probs)
-    change = logit_change(track.logit, offered.logit) / (1 + constants.logit_fading * idle)
+    # A score falls as its object goes behind another, so it tells two crossing objects apart.
+    change = jnp.minimum(abs(offered.logit - track.logit), _MAX_LOGIT_CHANGE)
+    change /= 1 + constants.logit_fading * idle
     gain = constants.match.gain(squares, variance[..., None], overlap, change, same_class)
     gain += bias + constants.strength_weight * jnp.log(offered.strength + _FAINT)
 
