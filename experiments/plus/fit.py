@@ -52,7 +52,8 @@ RANGES = {  # The first pattern that fits a constant holds. A range above 0 is s
     "overlap|model.bias|causal_penalty|uncertainty": (0, 8),
     "full_agreement": (0.6, 1),
     "caution": (1, 2),
-    "least_odds|tracker_bonus": (0, 1.5),
+    "logit_penalty|tracker_bonus": (0, 1.5),
+    "length_power": (0, 0.5),
     "speed_error|vagueness|priority_fading|(dip|long)_weight|lift|rarity": (0, 1),
     "": (0, 3),
 }
@@ -76,12 +77,9 @@ def value_at(name: str, share: float) -> float:
 
 
 def merit(figures: Figures, stage: str) -> float:
-    total = sum(np.dot(WEIGHTS[name], values) for name, values in figures.items())
     if stage == "decisions":
-        total -= _TRACKS_WEIGHT * sum(
-            max(figures[x][1] - _MAX_TRACKS, 0) for x in trials.BENCHMARKS
-        )
-    return float(total)
+        return sum(x[0] - _TRACKS_WEIGHT * max(x[1] - _MAX_TRACKS, 0) for x in figures.values())
+    return float(sum(np.dot(WEIGHTS[name], values) for name, values in figures.items()))
 
 
 def constants_of(stage: str) -> list[str]:

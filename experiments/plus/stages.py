@@ -164,16 +164,16 @@ def decisions(fit: Fit, sets: Sets) -> Measure:
 
     def scorer(name: str, video: Trial) -> _Scorer:
         followed = jax.device_get(run(fit.adapter(), video.recording)[1])
-        least, alignment = video.threshold if name in BENCHMARKS else _FAINT, video.alignment
+        alignment = video.alignment
 
         def counts(candidate: Fit) -> np.ndarray:
             found = video._replace(fit=candidate).smoothed(followed)
-            found = found.select(found.score >= least)
+            found = found.select(found.score >= video.threshold)
             return _counts(name, video, Judged.of(alignment, found), found.score, found.track_id)
 
         return lambda fits: list(map(counts, fits))
 
-    return _by_video(scorer, {name: sets[name] for name in (*BENCHMARKS, "Clips")})
+    return _by_video(scorer, {name: sets[name] for name in BENCHMARKS})
 
 
 def offline_scores(fit: Fit, sets: Sets) -> Measure:

@@ -47,16 +47,17 @@ def beliefs(tracks, order, dt):
         seen = {n: track[t] for n, track in enumerate(tracks) if t in track}
         for n, box in seen.items():
             if n in filters:
-                usual = sums[n][0] / sums[n][1]
+                usual = sums[n][1] / sums[n][2]
                 pooled += box.score**2 * filters[n].measure(box.steady, box.score, usual)
                 pooled_weight += box.score**2
             else:
-                filters[n], sums[n] = causal.Filters(box.steady), np.zeros(2)
-            sums[n] += [box.score, 1]
+                filters[n], sums[n] = causal.Filters(box.steady), np.zeros(3)
+            sums[n] += [logit(box.score), box.score, 1]
         for n, box in seen.items():
             z, velocity, error = filters[n].belief(pooled / pooled_weight)
             so_far = [frame for frame in tracks[n] if order.index(frame) <= order.index(t)]
             by_filter = SimpleNamespace(z=z, v=order.step * velocity, E=error, u=len(so_far) ** -2)
+            by_filter.logit, by_filter.hits = sums[n][0] / sums[n][2], len(so_far)
             found[id(box)] = by_filter, line_through(tracks[n], so_far, t, dt)
     return found
 
@@ -137,7 +138,9 @@ def rejoined(tracks, shots, size, dt, s):
         end, start, same = a.boxes[a.last], b.boxes[b.first], a.probs @ b.probs
         if (gap := (b.first - a.last) * dt) <= 0:
             continue
-        g = link_gain(forward[id(end)], backward[id(start)], gap) - L.FITTED.least_odds
+        g = link_gain(forward[id(end)], backward[id(start)], gap)
+        before, after = forward[id(end)][0], backward[id(start)][0]
+        g -= L.FITTED.logit_penalty * min(abs(before.logit - after.logit), 3)
         g += end_gain(end, size) + end_gain(start, size)
         g += L.FITTED.model.same_track * (a.track is b.track)
         z0, z1 = coordinates(end.steady), coordinates(start.steady)
@@ -152,6 +155,7 @@ def rejoined(tracks, shots, size, dt, s):
                 rare = rarity(label_of(b.track), tracks, len(shots), dt, s)
                 hoped = g + L.FITTED.return_weight * (rare - L.FITTED.return_rarity)
                 gains[i, j] = max(gains[i, j], 0.01 * hoped)
+        gains[i, j] *= (min(before.hits / 40, 1) * min(after.hits / 40, 1)) ** L.FITTED.length_power
     following = best_pairs(gains)
 
     def joined(i):
@@ -219,7 +223,7 @@ def rescored(given, overlaps, inside, spreads, waits, s):
     short = mean(logits, np.sqrt(given), waits, R._HISTORY_FACTOR * s.history_seconds)
     level = short + R.FITTED.long_weight * (mean(logits, given**2, waits, R._LONG_SECONDS) - short)
     peak = np.max(logits - 0.3 * abs(waits[:, None] - waits), axis=1)
-    level = np.maximum(level, np.minimum(level + R.FITTED.lift * spreads, peak))
+    level += R.FITTED.lift * np.clip(peak - level, 0, 2 * spreads)
 
     support = mean(seen, np.ones(len(seen)), waits, R._AGREEMENT_SECONDS)
     judged = seen * (seen.sum() > 1)

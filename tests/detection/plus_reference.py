@@ -372,8 +372,8 @@ def follow(frames, dt, s):
             )
             level = mean + (1 if change > 0 else R.FITTED.dip_weight) * change
             track.peak = max(track.peak - 0.3 * dt, track.latest if track.box else logit(1e-6))
-            lift = R.FITTED.lift * spreads[track.votes.argmax()]
-            track.logit = max(level, min(level + lift, track.peak)) - track.doubt
+            room = np.clip(track.peak - level, 0, 2 * spreads[track.votes.argmax()])
+            track.logit = level + R.FITTED.lift * room - track.doubt
         rows = []
         for track in tracks:
             value = score(track, tracks, spreads[track.votes.argmax()], s)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from trust_jax.detection import boxes
 from trust_jax.detection.plus.matching import PredictionNoise, Sideways, per_coordinate, vagueness
+from trust_jax.detection.plus.scores import to_logit
 from trust_jax.filters.multiple_model import MultipleModel, measurement_noise, units
 from trust_jax.filters.running import RunningLine, RunningMean
 
@@ -35,6 +36,8 @@ class End(NamedTuple):
 
     filter: Belief
     line: Belief
+    logit: Any  # The mean of its recent scores'.
+    hits: Any  # How many boxes its track has on that side.
     strength: Any
     at_side: Any  # 1 at the image's left or right side, where objects come and go, and 0 inside.
 
@@ -105,25 +108,29 @@ class LinkModel(NamedTuple):
 @jax.jit
 def follow(
     given: Float[Array, "frames tracks 4"],
-    strengths: Float[Array, "frames tracks"],
+    scores: Float[Array, "frames tracks"],
     intervals: Float[Array, " frames"],
-) -> tuple[Belief, Belief]:
-    """Returns the filter's and the line's belief in each frame. A strength of 0 is a miss."""
+    ceiling: Float[Array, ""],
+) -> End:
+    """Returns each track as if it ended in each frame, but for `at_side`. A score of 0 is a miss."""
 
-    def step(carry: tuple, frame: tuple) -> tuple[tuple, tuple[Belief, Belief]]:
-        (motion, usual, line), (measured, strength, hits, seconds) = carry, frame
-        noise, born = measurement_noise(strength, usual.mean), (hits == 1) & (strength > 0)
+    def step(carry: tuple, frame: tuple) -> tuple[tuple, End]:
+        (motion, means, line), (measured, score, hits, seconds) = carry, frame
+        strength, born = jnp.minimum(score / ceiling, 1), (hits == 1) & (score > 0)
+        noise = measurement_noise(strength, means.mean[1])
         motion = motion.predict(seconds).update(measured, noise, strength, born, seconds)
-        usual = usual.add(strength, strength > 0, jnp.exp(-seconds / _MEAN_SECONDS))
+        kept = jnp.exp(-seconds / _MEAN_SECONDS)
+        means = means.add(jnp.stack([to_logit(score), strength]), score > 0, kept)
         line = line.add(measured, strength**3, seconds, jnp.exp(-seconds / _LINE_SECONDS))
         position, velocity, residual = line.fit(_LINE_RIDGE)
         newness = _LINE_RIDGE / (line.time_variance + _LINE_RIDGE)
-        return (motion, usual, line), (
-            Belief(motion.position, motion.velocity, motion.error, 1 / jnp.maximum(hits, 1) ** 2),
-            Belief(position, velocity, residual / units(position) ** 2, newness[0]),
-        )
+        by_filter = Belief(motion.position, motion.velocity, motion.error, 1 / hits**2)
+        by_line = Belief(position, velocity, residual / units(position) ** 2, newness[0])
+        return (motion, means, line), End(by_filter, by_line, means.mean[0], hits, strength, None)
 
-    tracks, zeros = strengths.shape[1], jnp.zeros_like(strengths[0])
-    start = MultipleModel.start(tracks), RunningMean(zeros, zeros), RunningLine.start((4, tracks))
-    frames = boxes.to_coordinates(given), strengths, jnp.cumsum(strengths > 0, axis=0), intervals
+    tracks = scores.shape[1]
+    means = RunningMean(jnp.zeros((2, tracks)), jnp.zeros(tracks))
+    start = MultipleModel.start(tracks), means, RunningLine.start((4, tracks))
+    hits = jnp.cumsum(scores > 0, axis=0, dtype=scores.dtype)
+    frames = boxes.to_coordinates(given), scores, hits, intervals
     return jax.lax.scan(step, start, frames)[1]

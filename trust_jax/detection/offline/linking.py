@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from trust_jax.detection import boxes
-from trust_jax.detection.offline.link_model import Belief, End, Gaps, LinkModel, follow
+from trust_jax.detection.offline.link_model import End, Gaps, LinkModel, follow
+from trust_jax.detection.plus.matching import logit_change
 from trust_jax.detection.plus.scores import class_votes
 from trust_jax.filters.arrays import TINY
 from trust_jax.filters.assignment import UNMATCHED
@@ -30,13 +31,15 @@ _SIDE_WIDTHS = 0.2  # How far from the image's side a box counts as at it.
 _USUAL_ARRIVALS, _PRIOR_OBJECTS = 0.1, 0.6  # New objects for each second that one is in view.
 _ARRIVAL_SECONDS = 0.5  # A track is an arrival once it has been confident for this long.
 _LAST_RESORT = 0.01
+_LONG_TRACK = 40  # In boxes.
 
 
 class Constants(NamedTuple):
     """What `experiments.plus.fit` searches."""
 
     model: LinkModel = LinkModel()
-    least_odds: float = 0.5  # Their logarithm, for a new link.
+    logit_penalty: float = 0.75
+    length_power: float = 0.2
     tracker_bonus: float = 0.7  # For a link that the tracker made.
     return_weight: float = 8.0
     return_rarity: float = 0.3  # From this rarity on, a return needs less than another link does.
@@ -144,10 +147,11 @@ def cut(
     if (after[end] == start).all():  # The tracker's links have no rival.
         return before, None
 
-    strength = np.minimum(found.score / settings["score_ceiling"], 1)
     at_side = np.exp(-np.maximum(margin, 0) / _SIDE_WIDTHS)
     forward, backward = (
-        End(*_beliefs(found, strength, trace.interval, sign, rows), strength[rows], at_side[rows])
+        _ends(found, trace.interval, settings["score_ceiling"], sign, rows)._replace(
+            at_side=at_side[rows]
+        )
         for sign, rows in ((1, end), (-1, start))
     )
     votes = found.per_track(np.add, class_votes(found.score, found.class_probs))  # type: ignore[arg-type]
@@ -177,14 +181,19 @@ def joined(before: Indices, pairs: Pairs | None, constants: Constants) -> Indice
 
 
 def _worth(pairs: Pairs, constants: Constants) -> Float[np.ndarray, " n"]:
-    gains = constants.model.log_odds(pairs.gaps) - constants.least_odds
+    end, start, seconds, _ = pairs.gaps
+    gains = constants.model.log_odds(pairs.gaps)
+    gains -= constants.logit_penalty * logit_change(end.logit, start.logit)
     # Where new objects are rare, one that appears in mid-view is likely one that was hidden there.
     hoped = gains + constants.return_weight * (pairs.rarity - constants.return_rarity)
-    soon, returning = gains * (pairs.gaps.seconds <= _MAX_GAP_SECONDS), hoped * pairs.may_return
+    soon, returning = gains * (seconds <= _MAX_GAP_SECONDS), hoped * pairs.may_return
     new = np.maximum(soon, _LAST_RESORT * returning)
     # The tracker's links give way only to better ones, so a fast or parked object keeps its id.
     kept = np.maximum(gains + constants.tracker_bonus, _LAST_RESORT)
-    return np.where(pairs.is_linked, kept, new * (pairs.same_class >= 0.3))
+    # Where a duplicate's track takes over an object, the id should follow the one that lasts.
+    lengths = np.minimum([end.hits, start.hits], _LONG_TRACK).prod(axis=0) / _LONG_TRACK**2
+    worth = np.where(pairs.is_linked, kept, new * (pairs.same_class >= 0.3))
+    return worth * lengths**constants.length_power
 
 
 def _rarity(
@@ -234,23 +243,21 @@ def _pairs(
     return np.hstack(pairs)
 
 
-def _beliefs(
-    found: Boxes, strength: np.ndarray, intervals: np.ndarray, sign: int, rows: Indices
-) -> tuple[Belief, Belief]:
+def _ends(found: Boxes, intervals: np.ndarray, ceiling: float, sign: int, rows: Indices) -> End:
     """Follows every track forwards, or backwards for a `sign` of -1, as far as each of `rows`."""
     steps, groups, taken = intervals if sign > 0 else np.roll(intervals, -1), [], []
     for table in found.columns(np.arange(found.track.max() + 1), len(intervals)):
         frame, column = np.nonzero(table != UNMATCHED)
-        given = found.steady[table], strength[table] * (table != UNMATCHED), steps
-        beliefs, structure = jax.tree.flatten(follow(*(x[::sign] for x in given)))
-        groups.append([np.asarray(x)[::sign][frame, ..., column] for x in beliefs])
+        given = found.steady[table], found.score[table] * (table != UNMATCHED), steps
+        leaves, structure = jax.tree.flatten(
+            follow(*(x[::sign] for x in given), np.float32(ceiling))
+        )
+        groups.append([np.asarray(x)[::sign][frame, ..., column] for x in leaves])
         taken.append(table[frame, column])
     order = np.argsort(np.concatenate(taken))[rows]
-    fields = (np.concatenate(x)[order].T for x in zip(*groups, strict=True))
-    by_filter, by_line = (
-        x._replace(velocity=sign * x.velocity) for x in structure.unflatten(fields)
-    )
-    return by_filter, by_line
+    end = structure.unflatten(np.concatenate(x)[order].T for x in zip(*groups, strict=True))
+    by_filter, by_line = (x._replace(velocity=sign * x.velocity) for x in (end.filter, end.line))
+    return end._replace(filter=by_filter, line=by_line)
 
 
 def best_pairs(left: Indices, right: Indices, gain: np.ndarray) -> tuple[Indices, Indices]:

@@ -33,7 +33,7 @@ class Constants(NamedTuple):
     """What `experiments.plus.fit` searches."""
 
     long_weight: float = 0.37
-    lift: float = 0.2  # In spreads.
+    lift: float = 0.3
     full_agreement: float = 0.89
     sparsity_penalty: float = 0.86  # Times the share of nearby frames without a box.
     caution: float = 1.3  # Against agile motion models.
@@ -126,7 +126,7 @@ def rescore(
 def score(track: Evidence, settings: dict[str, Array], constants: Constants) -> Values:
     """Steps 4 and 5 of offline smoothing in docs/methods.md."""
     logit = track.short_logit + constants.long_weight * (track.long_logit - track.short_logit)
-    logit = scale.lifted(logit, track.peak_logit, constants.lift * track.spread)
+    logit = scale.lifted(logit, track.peak_logit, track.spread, constants.lift)
     disagreement = jnp.maximum(constants.full_agreement - track.agreement, 0)
     doubt = track.spread * settings["disagreement_penalty"] * disagreement
 

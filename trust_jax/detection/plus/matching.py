@@ -7,6 +7,7 @@ of its size.
 from typing import Any, NamedTuple
 
 _USUAL_VARIANCE = 0.05**2
+_MAX_LOGIT_CHANGE = 3
 
 Sideways = tuple[float, float]
 """A value for a box's sideways motion, and one for its other three coordinates."""
@@ -14,6 +15,11 @@ Sideways = tuple[float, float]
 
 def per_coordinate(values: Sideways, like: Any) -> Any:
     return like.__array_namespace__().asarray([[values[0]], *[[values[1]]] * 3])
+
+
+def logit_change(before: Any, after: Any) -> Any:
+    """A score falls as its object goes behind another, so it tells two crossing objects apart."""
+    return abs(after - before).clip(max=_MAX_LOGIT_CHANGE)
 
 
 def vagueness(variance: Any) -> Any:

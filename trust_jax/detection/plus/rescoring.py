@@ -38,7 +38,7 @@ class Constants(NamedTuple):
     """What `experiments.plus.fit` searches, besides `disagreement_penalty`."""
 
     dip_weight: float = 0.18
-    lift: float = 0.2  # In spreads.
+    lift: float = 0.3
     full_agreement: float = 0.88  # Predictions that overlap their boxes this well add no doubt.
     agreement_prior: float = 1.1  # In boxes that agree fully.
     uncertainty_penalty: float = 2.3
@@ -151,7 +151,7 @@ def score(track: Evidence, settings: PlusRescoringSettings, constants: Constants
     # The score follows a rise at once, but not a dip, which occlusion and blur cause.
     dip, missed = jnp.maximum(track.mean_logit - track.latest_logit, 0), track.idle > 0
     logit = track.latest_logit + (1 - constants.dip_weight) * dip
-    logit = scale.lifted(logit, track.peak_logit, constants.lift * track.spread)
+    logit = scale.lifted(logit, track.peak_logit, track.spread, constants.lift)
     agreement = track.agreement.add(1, constants.agreement_prior, 1).mean
     disagreement = jnp.maximum(constants.full_agreement - agreement, 0)
     doubt = track.spread * settings.disagreement_penalty * disagreement

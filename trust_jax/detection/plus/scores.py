@@ -16,6 +16,7 @@ PEAK_FADING = 0.3
 """A track's best logit counts this much less for each second that it is away."""
 
 _MIN_SPREAD = 0.75
+_MAX_LIFT = 2.0  # In spreads.
 _CLASS_PRIOR = 2.0
 _ROUNDING = 1e-6
 _MIRRORED_VOTE = 1e-7
@@ -56,9 +57,9 @@ def spread(moments: Float[Array, "*n 3"]) -> Values:
     return jnp.sqrt(jnp.maximum(square - mean**2, _MIN_SPREAD**2))
 
 
-def lifted(logit: Values, peak: Values, lift: Values) -> Values:
+def lifted(logit: Values, peak: Values, spread: Values, share: float) -> Values:
     """Raises a track's logit towards its `peak`, as a lower score mostly means a hidden object."""
-    return logit + jnp.clip(peak - logit, 0, lift)
+    return logit + share * jnp.clip(peak - logit, 0, _MAX_LIFT * spread)
 
 
 def ranked(scores: Values, doubt: Values, confident: Any) -> Values:

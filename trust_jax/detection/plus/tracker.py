@@ -15,7 +15,7 @@ from trust_jax.detection.frames import UNKNOWN_SIDE
 from trust_jax.detection.info import Candidates, Tracks
 from trust_jax.detection.layer import Context, Layer
 from trust_jax.detection.plus import appearance, camera_motion, flow
-from trust_jax.detection.plus.matching import MatchModel, PredictionNoise
+from trust_jax.detection.plus.matching import MatchModel, PredictionNoise, logit_change
 from trust_jax.detection.plus.scores import CeilingSettings, class_votes, to_logit
 from trust_jax.detection.slots import Slots, SlotSettings
 from trust_jax.filters.arrays import einsum, to_simplex
@@ -61,7 +61,6 @@ class Constants(NamedTuple):
 
 FITTED = Constants()
 
-_MAX_LOGIT_CHANGE = 3
 _FAINT = 0.02  # Strengths under this count as alike.
 _RESERVED_SLOTS = 0.2  # The share of the slots that only confident boxes may take.
 _FIRST_LEAP, _LEAP_STRIDES = 5, 2.5  # A fast object's reach: in its sizes, then in its strides.
@@ -296,9 +295,7 @@ def _gains(
     squares = [((end[i] - start[i, :, None]) * (1 / units(end)[i])) ** 2 for i in range(4)]
     overlap = boxes.iou(track.boxes, offered.boxes)
     same_class = einsum("tk,ck->tc", known.class_probs, offered.class_probs)
-    # A score falls as its object goes behind another, so it tells two crossing objects apart.
-    change = jnp.minimum(abs(offered.logit - track.logit), _MAX_LOGIT_CHANGE)
-    change /= 1 + constants.logit_fading * idle
+    change = logit_change(track.logit, offered.logit) / (1 + constants.logit_fading * idle)
     gain = constants.match.gain(squares, variance[..., None], overlap, change, same_class)
     gain += bias + constants.strength_weight * jnp.log(offered.strength + _FAINT)
 
