@@ -52,9 +52,9 @@ RANGES = {  # The first pattern that fits a constant holds. A range above 0 is s
     "overlap|model.bias|causal_penalty|uncertainty": (0, 8),
     "full_agreement": (0.6, 1),
     "caution": (1, 2),
-    "logit_penalty|tracker_bonus": (0, 1.5),
+    "logit_penalty|tracker_bonus|rarity": (0, 1.5),
     "length_power": (0, 0.5),
-    "speed_error|vagueness|priority_fading|(dip|long)_weight|lift|rarity": (0, 1),
+    "speed_error|vagueness|priority_fading|(dip|long)_weight|lift": (0, 1),
     "": (0, 3),
 }
 WEIGHTS = {  # Of HOTA, or of mAP@0.5, F1 and recall. DanceTrack's HOTA is the noisiest.

@@ -102,7 +102,9 @@ def _examples(fit: Fit, sets: Sets) -> Iterator[tuple[Gaps, Side, Side]]:
                 weight = set_weight * (known >= 0) * np.minimum(length[own], _LONG_PIECE)
                 is_right = is_same | (is_alone & (other < 0))
                 sides.append(Side(own + boxes_so_far, is_right, is_alone, weight))
-            rows = np.flatnonzero((kept & (pairs.same_class >= 0.3)) | pairs.is_linked)
+            rows = np.flatnonzero(
+                (kept & (pairs.same_class >= linking._SAME_CLASS)) | pairs.is_linked
+            )
             yield jax.tree.map(lambda x, rows=rows: x[..., rows], (pairs.gaps, *sides))
             boxes_so_far += len(tail)
 

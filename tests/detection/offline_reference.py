@@ -109,16 +109,20 @@ def label_of(track):
     return sum(box.score**2 * box.probs for box in track.values()).argmax()
 
 
-def rarity(label, tracks, frames, dt, s):
-    """The logarithm of how many objects are in view for each that arrives, against the usual."""
-    alike = [track for track in tracks if label_of(track) == label]
-    seconds = np.array([dt * sum(x.score >= s.confident_score for x in y.values()) for y in alike])
-    is_new = np.array([min(track) > min(map(min, tracks)) + 3 for track in alike])
-    in_view, arrivals = (
-        seconds.sum() / (frames * dt),
-        np.sum(is_new & (seconds > 0.5)) / (frames * dt),
-    )
-    return np.log((in_view + 0.6) / (arrivals / 0.1 + 0.6))
+def rarity(label, tracks, frames, size, dt, s):
+    """The logarithm of how many objects are in view for each that comes or goes, by the usual."""
+    in_view = traffic = 0
+    for track in (track for track in tracks if label_of(track) == label):
+        seconds = dt * sum(x.score >= s.confident_score for x in track.values())
+        in_view += seconds / (frames * dt)
+        for t, is_inside in (
+            (min(track), min(track) > min(map(min, tracks)) + 3),
+            (max(track), max(track) < max(map(max, tracks)) - 3),
+        ):
+            box = track[t].box
+            is_at_edge = min(*box[:2], *(size - box[2:])) < 0.1 * (box[2] - box[0])
+            traffic += (is_inside and seconds > 0.5) * (1 if is_at_edge else 0.2) / (frames * dt)
+    return np.log((in_view + 0.6) / (traffic / 0.1 + 0.6))
 
 
 def may_hide(track, t, size):
@@ -152,7 +156,7 @@ def rejoined(tracks, shots, size, dt, s):
             vanishes = a.last == max(a.track) and may_hide(a.track, a.last, size)
             appears = b.first == min(b.track) and may_hide(b.track, b.first, size)
             if vanishes and appears and gap <= L._MAX_HIDDEN_SECONDS:
-                rare = rarity(label_of(b.track), tracks, len(shots), dt, s)
+                rare = rarity(label_of(b.track), tracks, len(shots), size, dt, s)
                 hoped = g + L.FITTED.return_weight * (rare - L.FITTED.return_rarity)
                 gains[i, j] = max(gains[i, j], 0.01 * hoped)
         gains[i, j] *= (min(before.hits / 40, 1) * min(after.hits / 40, 1)) ** L.FITTED.length_power
@@ -162,6 +166,29 @@ def rejoined(tracks, shots, size, dt, s):
         return pieces[i].boxes | (joined(following[i]) if i in following else {})
 
     return [joined(i) for i in range(len(pieces)) if i not in following.values()]
+
+
+def handed_over(tracks, dt):
+    """The end of step 2. The old track's last boxes become a track of their own."""
+    settled = sorted((track for track in tracks if len(track) >= 10), key=min)
+    owner = {id(box): n for n, track in enumerate(tracks) for box in track.values()}
+    fading = list(settled)
+    for new in settled:
+        t = min(new)
+        overlaps = [
+            iou(old[t].box, new[t].box)
+            if t in old and min(old) < t > max(old) - 0.4 / dt and max(old) + 5 < max(new)
+            and old[t].probs @ new[t].probs >= 0.3 else 0
+            for old in fading
+        ]  # fmt: skip
+        if max(overlaps) > 0.3:
+            old = fading.pop(np.argmax(overlaps))
+            owner |= dict.fromkeys(map(id, new.values()), owner[id(old[t])])
+            owner |= {id(box): id(old) for frame, box in old.items() if frame >= t}
+    joined = {}
+    for t, box in itertools.chain.from_iterable(track.items() for track in tracks):
+        joined.setdefault(owner[id(box)], {})[t] = box
+    return list(joined.values())
 
 
 def posterior(track, noise, times):
@@ -257,7 +284,8 @@ def smooth(frames, size, dt, s):
     for track in by_key.values():
         peak = max(box.score for box in track.values())
         (believed if peak >= s.confident_score else clutter).append(track)
-    tracks = rejoined(rejoined(believed, shots, size, dt, s), shots, size, dt, s) + clutter
+    tracks = rejoined(rejoined(believed, shots, size, dt, s), shots, size, dt, s)
+    tracks = handed_over(tracks, dt) + clutter
     assert len(tracks) <= L._TRACKS_AT_ONCE  # Each such group pools its own errors.
 
     image = np.r_[0, 0, size]

@@ -258,6 +258,23 @@ class TestOffline:
         found = smooth(causal._replace(trace=causal.trace._replace(keys=keys)))
         assert (found.track_ids[53:, :2] == found.track_ids[0, :2]).all()
 
+    @pytest.mark.parametrize("start", [30, 62, 64])
+    @pytest.mark.parametrize(
+        ("shared", "label", "is_same"), [(3, 0, True), (3, 1, False), (20, 0, False)]
+    )
+    def test_an_id_follows_a_brief_handover(self, start, shared, label, is_same):
+        def frame(t):
+            rows = [0] * (t < start + shared) + [1] * (t >= start)
+            boxes = np.array([BOX, BOX + np.array([0, 0, 60, 20])])
+            return boxes[rows], [0.9] * len(rows), np.eye(3)[[0, label]][rows]
+
+        causal = follow(map(frame, range(120)), fps=25)
+        assert causal.track_ids[[0, -1], 0].tolist() == [0, 1]
+        found = smooth(causal)
+        assert (found.track_ids[-1, 0] == found.track_ids[0, 0]) == is_same
+        for ids in found.track_ids:
+            assert len(set(ids[ids >= 0])) == np.sum(ids >= 0)
+
     def test_follows_the_method_s_settings(self):
         frames = [([BOX], [0.95])] * 10 + [([], [])] * 5 + [([BOX], [0.95])] * 10
         lenient, strict = (smooth(follow(frames, idle_penalty=x)).scores[12].max() for x in (1, 90))

@@ -76,17 +76,35 @@ class LinkModel(NamedTuple):
     """`experiments.plus.links` fits these by maximum likelihood."""
 
     filter: Forecast = Forecast(
-        PredictionNoise(2.0, 0.005, 0.1, (0.03, 0.03), (0.3, 0.2)), (0.2, 5.0), 16.0, 1.3
+        PredictionNoise(
+            error_growth=3.6,
+            jitter=0.0053,
+            speed_error=0.09,
+            drift=(0.016, 0.018),
+            first_drift=(0.14, 0.79),
+        ),
+        damping=(0.21, 7.8),
+        freedom=9.3,
+        weight=0.98,
     )
     line: Forecast = Forecast(
-        PredictionNoise(1.0, 0.015, 0.03, (0.035, 0.012), (0.2, 0.09)), (0.05, 0.5), 10.0, 1.1
+        PredictionNoise(
+            error_growth=5.1,
+            jitter=0.017,
+            speed_error=0.069,
+            drift=(0.018, 0.011),
+            first_drift=(0.54, 0.14),
+        ),
+        damping=(0.13, 0.13),
+        freedom=5.7,
+        weight=1.2,
     )
     bias: float = 4.8
-    vagueness: float = 0.17
-    gap_penalty: float = 0.6
-    side_penalty: float = 0.65
-    strength_weight: float = 0.9
-    same_track: float = 0.33
+    vagueness: float = 0.23
+    gap_penalty: float = 0.54
+    side_penalty: float = 0.77
+    strength_weight: float = 1.2
+    same_track: float = 0.36
 
     def log_odds(self, gaps: Gaps) -> Any:
         """Of each link, against its two pieces' ending and starting there. JAX can trace it."""
@@ -112,7 +130,7 @@ def follow(
     intervals: Float[Array, " frames"],
     ceiling: Float[Array, ""],
 ) -> End:
-    """Returns each track as if it ended in each frame, but for `at_side`. A score of 0 is a miss."""
+    """Returns each track's `End` in each frame, without `at_side`. A score of 0 is a miss."""
 
     def step(carry: tuple, frame: tuple) -> tuple[tuple, End]:
         (motion, means, line), (measured, score, hits, seconds) = carry, frame

@@ -28,9 +28,12 @@ _MAX_GAP_SECONDS, _MAX_DISTANCE = 2.2, 8  # The distance is in widths.
 _MAX_HIDDEN_SECONDS = 5.0  # Between two whole tracks.
 _SETTLED_HITS, _MARGIN = 10, 0.1  # The margin is in widths.
 _SIDE_WIDTHS = 0.2  # How far from the image's side a box counts as at it.
-_USUAL_ARRIVALS, _PRIOR_OBJECTS = 0.1, 0.6  # New objects for each second that one is in view.
-_ARRIVAL_SECONDS = 0.5  # A track is an arrival once it has been confident for this long.
+_USUAL_TRAFFIC, _PRIOR_OBJECTS = 0.1, 0.6  # Entries and exits for each second that one is in view.
+_INSIDE_TRAFFIC = 0.2
+_TRAFFIC_SECONDS = 0.5  # A track counts as traffic once it has been confident for this long.
 _LAST_RESORT = 0.01
+_HANDOVER_SECONDS, _HANDOVER_IOU = 0.4, 0.3
+_SAME_CLASS = 0.3  # The least probability that two pieces' classes agree.
 _LONG_TRACK = 40  # In boxes.
 
 
@@ -38,11 +41,11 @@ class Constants(NamedTuple):
     """What `experiments.plus.fit` searches."""
 
     model: LinkModel = LinkModel()
-    logit_penalty: float = 0.75
-    length_power: float = 0.2
-    tracker_bonus: float = 0.7  # For a link that the tracker made.
-    return_weight: float = 8.0
-    return_rarity: float = 0.3  # From this rarity on, a return needs less than another link does.
+    logit_penalty: float = 0.91
+    length_power: float = 0.39
+    tracker_bonus: float = 0.85  # For a link that the tracker made.
+    return_weight: float = 7.6
+    return_rarity: float = 1.1  # From this rarity on, a return needs less than another link does.
 
 
 FITTED = Constants()
@@ -93,7 +96,7 @@ class Pairs(NamedTuple):
         same_class: The probability that the pieces' classes agree.
         is_linked: Whether the two are linked now.
         may_return: Whether they end and start two settled tracks, away from the image's sides.
-        rarity: How seldom new objects arrive, as the logarithm of a ratio to the usual.
+        rarity: How seldom objects enter or leave, as the logarithm of a ratio to the usual.
     """
 
     end: Indices
@@ -115,6 +118,33 @@ def relink(found: Boxes, trace: Any, settings: Mapping[str, Any], first_frame: i
             break
         track[rows] = rows[first]
         kept = kept._replace(track=np.unique(first, return_inverse=True)[1])
+    track[rows] = rows[_handed_over(kept, np.cumsum(trace.interval), first_frame)]
+    return track
+
+
+def _handed_over(found: Boxes, times: Float[np.ndarray, " frames"], first_frame: int) -> Indices:
+    """Returns each box's track, as the row of its first box, once handovers are joined.
+
+    A duplicate's track may take over an object just before the old track ends. No link can join the
+    two, as they share frames, so the new one takes the place of the old one's last boxes.
+    """
+    rows = np.arange(len(found.frame))
+    track = found.per_track(np.minimum, rows, len(rows))[found.track]
+    ending = found.per_track(np.maximum, found.frame)[found.track]
+    is_settled = np.bincount(found.track)[found.track] >= _SETTLED_HITS
+    is_fading = is_settled & (times[ending] - times[found.frame] < _HANDOVER_SECONDS)
+    is_fading &= track != rows
+    for new in np.flatnonzero(is_settled & (track == rows) & (found.frame >= first_frame)):
+        start, stop = np.searchsorted(found.frame, found.frame[new] + [0, 1])
+        others = rows[start:stop]
+        fits = is_fading[others] & (ending[others] + _SETTLED_HITS / 2 < ending[new])
+        fits &= found.class_probs[others] @ found.class_probs[new] >= _SAME_CLASS
+        overlap = fits * np.asarray(boxes.iou(found.box[others], found.box[new]))
+        if overlap.max() > _HANDOVER_IOU:
+            old = others[overlap.argmax()]
+            rest = (found.track == found.track[old]) & (rows >= old)
+            track[found.track == found.track[new]] = track[old]
+            track[rest], is_fading[rest] = old, False
     return track
 
 
@@ -157,7 +187,7 @@ def cut(
     votes = found.per_track(np.add, class_votes(found.score, found.class_probs))  # type: ignore[arg-type]
     probs = votes / (votes.sum(axis=1, keepdims=True) + TINY)
     times = np.cumsum(trace.interval)[found.frame]
-    rarity = _rarity(found, probs.argmax(axis=1), trace.interval, settings["confident_score"])
+    rarity = _rarity(found, probs.argmax(axis=1), trace, settings["confident_score"])
     return np.where(is_start, own, before), Pairs(
         end,
         start,
@@ -184,7 +214,7 @@ def _worth(pairs: Pairs, constants: Constants) -> Float[np.ndarray, " n"]:
     end, start, seconds, _ = pairs.gaps
     gains = constants.model.log_odds(pairs.gaps)
     gains -= constants.logit_penalty * logit_change(end.logit, start.logit)
-    # Where new objects are rare, one that appears in mid-view is likely one that was hidden there.
+    # Where few objects come and go, one that appears in mid-view was likely hidden there.
     hoped = gains + constants.return_weight * (pairs.rarity - constants.return_rarity)
     soon, returning = gains * (seconds <= _MAX_GAP_SECONDS), hoped * pairs.may_return
     new = np.maximum(soon, _LAST_RESORT * returning)
@@ -192,21 +222,29 @@ def _worth(pairs: Pairs, constants: Constants) -> Float[np.ndarray, " n"]:
     kept = np.maximum(gains + constants.tracker_bonus, _LAST_RESORT)
     # Where a duplicate's track takes over an object, the id should follow the one that lasts.
     lengths = np.minimum([end.hits, start.hits], _LONG_TRACK).prod(axis=0) / _LONG_TRACK**2
-    worth = np.where(pairs.is_linked, kept, new * (pairs.same_class >= 0.3))
+    worth = np.where(pairs.is_linked, kept, new * (pairs.same_class >= _SAME_CLASS))
     return worth * lengths**constants.length_power
 
 
 def _rarity(
-    found: Boxes, labels: Indices, intervals: np.ndarray, confident: float
+    found: Boxes, labels: Indices, trace: Any, confident: float
 ) -> Float[np.ndarray, " tracks"]:
-    """How seldom objects of each track's class arrive, for how many are in view. 0 is usual."""
-    seconds = found.per_track(np.add, (found.score >= confident) * intervals[found.frame])
-    is_new = found.per_track(np.minimum, found.frame, len(intervals)) > found.frame[0] + 3
-    in_view, arrivals = (
-        np.bincount(labels, each)[labels] / intervals.sum()
-        for each in (seconds, is_new & (seconds > _ARRIVAL_SECONDS))
+    """How seldom objects of each track's class enter or leave, for how many are in view.
+
+    0 is usual. A start or an end away from the edges counts for little, as it may be a break.
+    """
+    seconds = found.per_track(np.add, (found.score >= confident) * trace.interval[found.frame])
+    low, high, rows = found.box[:, :2], found.box[:, 2:], np.arange(len(found.frame))
+    margins = np.minimum(low, trace.image_size[found.frame] - high).min(axis=1)
+    counts = np.where(margins < _MARGIN * (high - low)[:, 0], 1, _INSIDE_TRAFFIC)
+    first, last = found.per_track(np.minimum, rows, len(rows)), found.per_track(np.maximum, rows)
+    enters = counts[first] * (found.frame[first] > found.frame[0] + 3)
+    leaves = counts[last] * (found.frame[last] < found.frame[-1] - 3)
+    in_view, traffic = (
+        np.bincount(labels, each)[labels] / trace.interval.sum()
+        for each in (seconds, (enters + leaves) * (seconds > _TRAFFIC_SECONDS))
     )
-    return np.log((in_view + _PRIOR_OBJECTS) / (arrivals / _USUAL_ARRIVALS + _PRIOR_OBJECTS))
+    return np.log((in_view + _PRIOR_OBJECTS) / (traffic / _USUAL_TRAFFIC + _PRIOR_OBJECTS))
 
 
 def _cuts(found: Boxes, before: Indices, after: Indices, seen: Indices) -> Bool[np.ndarray, " n"]:

@@ -32,10 +32,10 @@ _SHOT_SECONDS = 50.0  # A cut counts as this long a wait, so that no mean reache
 class Constants(NamedTuple):
     """What `experiments.plus.fit` searches."""
 
-    long_weight: float = 0.37
-    lift: float = 0.3
-    full_agreement: float = 0.89
-    sparsity_penalty: float = 0.86  # Times the share of nearby frames without a box.
+    long_weight: float = 0.27
+    lift: float = 0.19
+    full_agreement: float = 0.88
+    sparsity_penalty: float = 0.71  # Times the share of nearby frames without a box.
     caution: float = 1.3  # Against agile motion models.
 
 

@@ -37,11 +37,11 @@ _MIN_COASTING_HITS = 3
 class Constants(NamedTuple):
     """What `experiments.plus.fit` searches, besides `disagreement_penalty`."""
 
-    dip_weight: float = 0.18
-    lift: float = 0.3
+    dip_weight: float = 0.29
+    lift: float = 0.38
     full_agreement: float = 0.88  # Predictions that overlap their boxes this well add no doubt.
-    agreement_prior: float = 1.1  # In boxes that agree fully.
-    uncertainty_penalty: float = 2.3
+    agreement_prior: float = 1.2  # In boxes that agree fully.
+    uncertainty_penalty: float = 2.2
 
 
 FITTED = Constants()
