@@ -29,7 +29,7 @@ _MAX_HIDDEN_SECONDS = 5.0  # Between two whole tracks.
 _SETTLED_HITS, _MARGIN = 10, 0.1  # The margin is in widths.
 _SIDE_WIDTHS = 0.2  # How far from the image's side a box counts as at it.
 _USUAL_TRAFFIC, _PRIOR_OBJECTS = 0.1, 0.6  # Entries and exits for each second that one is in view.
-_INSIDE_TRAFFIC = 0.2
+_INSIDE_TRAFFIC = 0.2  # What a start or an end counts for, away from the edges.
 _TRAFFIC_SECONDS = 0.5  # A track counts as traffic once it has been confident for this long.
 _LAST_RESORT = 0.01
 _HANDOVER_SECONDS, _HANDOVER_IOU = 0.4, 0.3
@@ -41,10 +41,10 @@ class Constants(NamedTuple):
     """What `experiments.plus.fit` searches."""
 
     model: LinkModel = LinkModel()
-    logit_penalty: float = 0.91
-    length_power: float = 0.39
-    tracker_bonus: float = 0.85  # For a link that the tracker made.
-    return_weight: float = 7.6
+    logit_penalty: float = 0.59
+    length_power: float = 0.33
+    tracker_bonus: float = 0.65  # For a link that the tracker made.
+    return_weight: float = 9.3
     return_rarity: float = 1.1  # From this rarity on, a return needs less than another link does.
 
 
@@ -109,7 +109,7 @@ class Pairs(NamedTuple):
 
 
 def relink(found: Boxes, trace: Any, settings: Mapping[str, Any], first_frame: int) -> Indices:
-    """Returns each box's track, as the row of its first box. Gaps before `first_frame` stay."""
+    """Returns each box's track, as the row of its first box. Links before `first_frame` stay."""
     track = np.unique(found.track, return_index=True)[1][found.track]
     rows, kept = believed(found, settings)
     for _ in range(_ROUNDS if len(rows) else 0):
@@ -179,19 +179,23 @@ def cut(
 
     at_side = np.exp(-np.maximum(margin, 0) / _SIDE_WIDTHS)
     forward, backward = (
-        _ends(found, trace.interval, settings["score_ceiling"], sign, rows)._replace(
-            at_side=at_side[rows]
-        )
-        for sign, rows in ((1, end), (-1, start))
+        _followed(found, trace.interval, settings["score_ceiling"], sign)._replace(at_side=at_side)
+        for sign in (1, -1)
     )
     votes = found.per_track(np.add, class_votes(found.score, found.class_probs))  # type: ignore[arg-type]
     probs = votes / (votes.sum(axis=1, keepdims=True) + TINY)
     times = np.cumsum(trace.interval)[found.frame]
     rarity = _rarity(found, probs.argmax(axis=1), trace, settings["confident_score"])
+    gaps = Gaps(
+        jax.tree.map(lambda field: field[..., end], forward),
+        jax.tree.map(lambda field: field[..., start], backward),
+        seconds=times[start] - times[end],
+        same_track=found.track[end] == found.track[start],
+    )
     return np.where(is_start, own, before), Pairs(
         end,
         start,
-        Gaps(forward, backward, times[start] - times[end], found.track[end] == found.track[start]),
+        gaps,
         same_class=np.einsum("nk,nk->n", probs[found.track[end]], probs[found.track[start]]),
         is_linked=after[end] == start,
         may_return=vanishes[end] & appears[start],
@@ -231,7 +235,7 @@ def _rarity(
 ) -> Float[np.ndarray, " tracks"]:
     """How seldom objects of each track's class enter or leave, for how many are in view.
 
-    0 is usual. A start or an end away from the edges counts for little, as it may be a break.
+    0 is usual. Away from the edges, a start or an end may be only a break in a track.
     """
     seconds = found.per_track(np.add, (found.score >= confident) * trace.interval[found.frame])
     low, high, rows = found.box[:, :2], found.box[:, 2:], np.arange(len(found.frame))
@@ -281,19 +285,19 @@ def _pairs(
     return np.hstack(pairs)
 
 
-def _ends(found: Boxes, intervals: np.ndarray, ceiling: float, sign: int, rows: Indices) -> End:
-    """Follows every track forwards, or backwards for a `sign` of -1, as far as each of `rows`."""
-    steps, groups, taken = intervals if sign > 0 else np.roll(intervals, -1), [], []
-    for table in found.columns(np.arange(found.track.max() + 1), len(intervals)):
-        frame, column = np.nonzero(table != UNMATCHED)
-        given = found.steady[table], found.score[table] * (table != UNMATCHED), steps
-        leaves, structure = jax.tree.flatten(
-            follow(*(x[::sign] for x in given), np.float32(ceiling))
-        )
-        groups.append([np.asarray(x)[::sign][frame, ..., column] for x in leaves])
-        taken.append(table[frame, column])
-    order = np.argsort(np.concatenate(taken))[rows]
-    end = structure.unflatten(np.concatenate(x)[order].T for x in zip(*groups, strict=True))
+def _followed(found: Boxes, intervals: np.ndarray, ceiling: float, sign: int) -> End:
+    """Each box as the end of its track so far, going forwards, or backwards for a `sign` of -1."""
+    steps = intervals if sign > 0 else np.roll(intervals, -1)
+    tables = list(found.columns(np.arange(found.track.max() + 1), len(intervals)))
+
+    def of_group(table: np.ndarray) -> End:
+        frame, column = np.nonzero(is_taken := table != UNMATCHED)
+        given = found.steady[table], found.score[table] * is_taken, steps
+        end = follow(*(x[::sign] for x in given), np.float32(ceiling))
+        return jax.tree.map(lambda x: np.asarray(x)[::sign][frame, ..., column], end)
+
+    order = np.argsort(np.concatenate([table[table != UNMATCHED] for table in tables]))
+    end = jax.tree.map(lambda *groups: np.concatenate(groups)[order].T, *map(of_group, tables))
     by_filter, by_line = (x._replace(velocity=sign * x.velocity) for x in (end.filter, end.line))
     return end._replace(filter=by_filter, line=by_line)
 

@@ -36,7 +36,7 @@ class Constants(NamedTuple):
     lift: float = 0.19
     full_agreement: float = 0.88
     sparsity_penalty: float = 0.71  # Times the share of nearby frames without a box.
-    caution: float = 1.3  # Against agile motion models.
+    caution: float = 1.4  # Against agile motion models.
 
 
 FITTED = Constants()
