@@ -112,7 +112,7 @@ def compiled_for(card: Card, program: Program) -> Any:
     topology = topologies.get_topology_desc(
         card.name, "cuda", target_config=card.description, topology="1x1x1"
     )
-    shapes = program.shapes(jax.sharding.SingleDeviceSharding(topology.devices[0]))
+    shapes = program.shapes(jax.sharding.make_single_device_sharding(topology.devices[0]))
     return program.function.lower(*shapes).compile()
 
 

@@ -231,7 +231,7 @@ def smoothed_boxes(tracks, scores, times, waits):
     pooled = two_sided(np.sum(scores[..., None, None] * errors, axis=0), times, 2)
     pooled /= two_sided(np.sum(scores**2, axis=0), times, 2)[:, None, None]
     for both, own in zip(paths, errors, strict=True):
-        handicaps = R.FITTED.caution ** np.arange(4)[:, None], 1
+        handicaps = R.FITTED.caution ** (min(0.1 / times[1], 1) * np.arange(4)[:, None]), 1
         yield [
             np.array(
                 [
@@ -312,7 +312,7 @@ def smooth(frames, size, dt, s):
             own, box = track.get(t), np.clip(placed[t], *bounds)
             box = own.box if own and iou(box, own.box) < 0.5 else box
             results[t].append(
-                (own, n, causal.chosen_class(votes[t], named, moments), values[t], box)
+                (own, n, causal.chosen_class(votes[t], named, len(track), moments), values[t], box)
             )
 
     for rows in results:

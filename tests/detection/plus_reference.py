@@ -73,9 +73,9 @@ def spread(moments):
     return np.sqrt(np.maximum(square - mean**2, 0.75**2))
 
 
-def chosen_class(votes, named, moments):
+def chosen_class(votes, named, hits, moments):
     """Step 8: the classes in `named` divide their votes anew, by their shares of the stream."""
-    named, votes = sorted(named), votes.copy()
+    named, votes = sorted(named) * (hits >= 10), votes.copy()
     weighted = votes[named] * (1 + 2 * moments[named, 0] / moments[:, 0].sum())
     votes[named] = weighted * votes[named].sum() / (weighted.sum() + 1e-300)
     return votes.argmax()
@@ -382,7 +382,7 @@ def follow(frames, dt, s):
             if track.id < 0 and not track.box:
                 value = min(value, 0.99 * s.confident_score)
             query = track.box.query if track.box else -1
-            label = chosen_class(track.votes, track.named, moments)
+            label = chosen_class(track.votes, track.named, track.hits, moments)
             rows.append((query, track.id, label, value, *track.placed))
         taken = {track: track.box for track in tracks if track.box}
         yield SimpleNamespace(rows=rows, taken=taken, zoom=zoom, shift=shift + error, cut=is_cut)

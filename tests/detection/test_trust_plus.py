@@ -9,6 +9,7 @@ import pytest
 
 from tests.detection.synthetic import SPEC, all_finite, frame_of, play, stack, street
 from trust_jax import MODERATE, SATURATING, InputError, make_adapter, smooth
+from trust_jax.detection.offline import rescoring
 from trust_jax.detection.offline.window import BLOCK, LAG, Window
 from trust_jax.detection.settings import settings_of
 
@@ -107,6 +108,13 @@ def test_a_wavering_track_takes_the_class_that_the_stream_has_most_of(finish, ot
     own = np.eye(3)[[1, 1, 0, 1, 0, 1, 0] * 6]
     found = finish(follow([(CROWD, [0.9] * 6, [p, *np.eye(3)[[others] * 5]]) for p in own]))
     assert (found.labels[20:, 0] == label).all()
+
+
+@causal_and_offline
+def test_one_mistake_does_not_give_a_short_track_the_common_class(finish):
+    own = np.eye(3)[[1, 1, 0]]
+    found = finish(follow([(CROWD, [0.9] * 6, [p, *np.eye(3)[[0] * 5]]) for p in own], fps=2))
+    assert (found.labels[:, 0] == 1).all()
 
 
 @causal_and_offline
@@ -274,6 +282,18 @@ class TestOffline:
         assert (found.track_ids[-1, 0] == found.track_ids[0, 0]) == is_same
         for ids in found.track_ids:
             assert len(set(ids[ids >= 0])) == np.sum(ids >= 0)
+
+    def test_is_cautious_of_agile_motion_only_where_frames_are_close(self, monkeypatch):
+        frames = [([BOX + right(12 * np.sin(t / 2))], [0.95]) for t in range(40)]
+
+        def change(fps):
+            causal, cautious = follow(frames, fps=fps), rescoring.FITTED
+            with monkeypatch.context() as patch:
+                patch.setattr(rescoring, "FITTED", cautious._replace(caution=1.0))
+                plain = smooth(causal)
+            return abs(smooth(causal).boxes - plain.boxes)[:, 0].max()
+
+        assert change(0.5) < change(30) / 10
 
     def test_follows_the_method_s_settings(self):
         frames = [([BOX], [0.95])] * 10 + [([], [])] * 5 + [([BOX], [0.95])] * 10

@@ -14,7 +14,7 @@ from trust_jax.detection import boxes
 from trust_jax.detection.plus import flow
 from trust_jax.detection.plus import scores as scale
 from trust_jax.detection.plus.scores import Values
-from trust_jax.filters.arrays import to_simplex
+from trust_jax.filters.arrays import TINY, to_simplex
 from trust_jax.filters.multiple_model import PerTrack, Steering, measurement_noise, smooth_motion
 from trust_jax.filters.running import two_sided_mean, two_sided_sum
 from trust_jax.types import Trace
@@ -25,6 +25,7 @@ MAX_REACH_SECONDS = 1.2
 _REACH_SECONDS = 0.6  # How far it extends into frames in which it was missed.
 _AGREEMENT_SECONDS, _LONG_SECONDS = 0.66, 3.8
 _HISTORY_FACTOR = 0.65  # Of `history_seconds`, as the mean runs both ways.
+_ALIKE_RATE = 10.0  # Passes a second. With fewer, neighbouring errors are less alike.
 _FLOW_ROUNDS = 2  # The first path may miss its object at a turn, and so measure the wrong flow.
 _SHOT_SECONDS = 50.0  # A cut counts as this long a wait, so that no mean reaches across it.
 
@@ -119,7 +120,7 @@ def rescore(
         is_observed=jnp.broadcast_to(frames.observed[:, None], seen.shape),
     )
     named = (seen[..., None] & scale.top_class(tracks.class_probs)).any(axis=0)
-    probs = scale.with_class_prior(probs, named, moments)
+    probs = scale.with_class_prior(probs, named, seen.sum(axis=0), moments)
     return Paths(placed, score(evidence, settings, constants), probs), evidence
 
 
@@ -148,9 +149,11 @@ def _smooth_boxes(
     usual = two_sided_mean(tracks.scores, tracks.scores > 0, times, 0.5).mean
     noise = measurement_noise(tracks.scores, usual)
     measured = boxes.to_coordinates((tracks.boxes - offset) / zoom)
+    rate = frames.observed.sum() / (frames.interval.sum() + TINY)
+    handicap = caution ** jnp.minimum(rate / _ALIKE_RATE, 1)
 
     def smoothed(steering: Steering | None) -> tuple[boxes.Boxes, boxes.Boxes]:
-        paths = smooth_motion(measured, noise, tracks.scores, frames.interval, steering, caution)
+        paths = smooth_motion(measured, noise, tracks.scores, frames.interval, steering, handicap)
         path, left_out = (boxes.from_coordinates(each) * zoom + offset for each in paths)
         return path, left_out
 

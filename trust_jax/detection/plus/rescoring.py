@@ -175,8 +175,8 @@ def _step(
     constants: Constants = FITTED,
 ) -> tuple[History, Detections, Evidence]:
     settings, tracks, history = context.settings, context[Tracks], _update(history, context)
-    trace, seen = tracks.trace, tracks.seen
-    probs = scale.with_class_prior(context[TrackFit].class_probs, history.named, history.moments)
+    trace, seen, votes = tracks.trace, tracks.seen, context[TrackFit].class_probs
+    probs = scale.with_class_prior(votes, history.named, tracks.hits, history.moments)
     placed = boxes.clip_to(tracks.boxes, history.extent * jnp.tile(trace.image_size, 2))
     strayed = seen & (boxes.iou(placed, trace.boxes) < MIN_FILTERED_IOU)
     placed = select(strayed, trace.boxes, placed)

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from trust_jax.detection.layer import CommonSettings
 from trust_jax.filters.arrays import TINY, sum_by, to_simplex
@@ -17,7 +17,7 @@ PEAK_FADING = 0.3
 
 _MIN_SPREAD = 0.75
 _MAX_LIFT = 2.0  # In spreads.
-_CLASS_PRIOR = 2.0
+_CLASS_PRIOR, _CLASS_PRIOR_HITS = 2.0, 10
 _ROUNDING = 1e-6
 _MIRRORED_VOTE = 1e-7
 
@@ -84,14 +84,17 @@ def top_class(probs: Float[Array, "*n classes"]) -> Bool[Array, "*n classes"]:
 
 def with_class_prior(
     probs: Float[Array, "*n classes"],
-    named: Bool[Array, "*#n classes"],
+    named: Bool[Array, "tracks classes"],
+    hits: Int[Array, " tracks"],
     moments: Float[Array, "classes 3"],
 ) -> Float[Array, "*n classes"]:
     """Among the classes that the detector has `named` for a track, leans to those seen most.
 
     This corrects for label shift: on a road full of cars, what wavers between car and truck is
-    mostly a car. The odds move by a factor of 3 at most.
+    mostly a car. The odds move by a factor of 3 at most. A track of few boxes is left alone, as
+    one mistake would then look like wavering.
     """
+    named &= hits[:, None] >= _CLASS_PRIOR_HITS
     own = named * probs
     weighted = own * (1 + _CLASS_PRIOR * to_simplex(moments[:, 0]))
     return jnp.where(named, own.sum(axis=-1, keepdims=True) * to_simplex(weighted), probs)
