@@ -13,6 +13,7 @@ from scipy.special import expit, logit
 
 from tests.detection import plus_reference as causal
 from tests.detection.plus_reference import MODELS, coordinates, corners, iou, shared_area, unit
+from trust_jax.detection.frames import NOMINAL_INTERVAL
 from trust_jax.detection.offline import link_model as K
 from trust_jax.detection.offline import linking as L
 from trust_jax.detection.offline import rescoring as R
@@ -231,7 +232,8 @@ def smoothed_boxes(tracks, scores, times, waits):
     pooled = two_sided(np.sum(scores[..., None, None] * errors, axis=0), times, 2)
     pooled /= two_sided(np.sum(scores**2, axis=0), times, 2)[:, None, None]
     for both, own in zip(paths, errors, strict=True):
-        handicaps = R.FITTED.caution ** (min(0.1 / times[1], 1) * np.arange(4)[:, None]), 1
+        rate = len(times) / (NOMINAL_INTERVAL + times[-1])
+        handicaps = R.FITTED.caution ** (min(rate / 10, 1) * np.arange(4)[:, None]), 1
         yield [
             np.array(
                 [

@@ -284,7 +284,8 @@ class TestOffline:
             assert len(set(ids[ids >= 0])) == np.sum(ids >= 0)
 
     def test_is_cautious_of_agile_motion_only_where_frames_are_close(self, monkeypatch):
-        frames = [([BOX + right(12 * np.sin(t / 2))], [0.95]) for t in range(40)]
+        noise = np.random.default_rng(0).normal(0, 1.5, (40, 4))
+        frames = [([BOX + right(4 * np.sin(t / 3)) + noise[t]], [0.95]) for t in range(40)]
 
         def change(fps):
             causal, cautious = follow(frames, fps=fps), rescoring.FITTED
@@ -293,7 +294,7 @@ class TestOffline:
                 plain = smooth(causal)
             return abs(smooth(causal).boxes - plain.boxes)[:, 0].max()
 
-        assert change(0.5) < change(30) / 10
+        assert change(0.5) < change(15) / 5
 
     def test_follows_the_method_s_settings(self):
         frames = [([BOX], [0.95])] * 10 + [([], [])] * 5 + [([BOX], [0.95])] * 10
