@@ -119,14 +119,17 @@ def load_sets() -> Sets:
     }
 
 
+def part(sets: Sets, half: str) -> Sets:
+    return {name: [x for x in each if x.held_out in _HALVES[half]] for name, each in sets.items()}
+
+
 def measure() -> Output:
     sets, found = load_sets(), {}
     neutral = {name: value_at(name, 0.5) for stage in FLAGS.stage for name in constants_of(stage)}
     for name in FLAGS.videos:
-        part = {key: [x for x in each if x.held_out in _HALVES[name]] for key, each in sets.items()}
         fit = (Fit() if name == "all" else fitted_on(name)).changed(neutral)
         for stage in FLAGS.stage:
-            fit = search(stage, fit, part)
+            fit = search(stage, fit, part(sets, name))
         found[name] = {constant: float(f"{x:.4g}") for constant, x in fit.named().items()}
     rows = [
         [x, *(f"{each[x]:.3g}" for each in (Fit().named(), *found.values()))] for x in Fit().named()

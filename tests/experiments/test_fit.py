@@ -1,12 +1,14 @@
 """The search for trust_plus's constants, and the quick scores that steer it."""
 
+import itertools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from experiments.clips import clip_videos
-from experiments.plus import constants, detection, fit, stages, surrogate, trials
+from experiments.plus import constants, detection, fit, links, stages, surrogate, trials
 from experiments.plus.constants import Fit
 from tests.evaluation.scenes import write_clips
 from trust_jax.evaluation.tracking import count_tracks, pooled_tracking
@@ -23,11 +25,27 @@ def test_the_folds_hold_every_constant_and_no_other():
     assert folds["first"].keys() == folds["second"].keys() == Fit().named().keys()
 
 
+def test_every_constant_belongs_to_one_stage():
+    assert sorted(itertools.chain(*map(fit.constants_of, fit.STAGES))) == sorted(Fit().named())
+
+
+def test_the_links_loss_is_that_of_all_possible_matchings():
+    end, start, odds = np.array([0, 0, 1]), np.array([0, 1, 1]), np.array([4.0, 2, 3])
+    matchings = [(), (0,), (1,), (2,), (0, 2)]
+    weights = np.array([odds[list(each)].prod() for each in matchings])
+    chances = (
+        np.array([weights @ [pair in x for x in matchings] for pair in (0, 2)]) / weights.sum()
+    )
+    sides = [links.Side(x, np.array([1, 0, 1]), np.zeros(3), np.ones(3)) for x in (end, start)]
+    loss = links.loss(SimpleNamespace(log_odds=np.log), odds, *sides)
+    assert loss == pytest.approx(-np.log(chances + links._WRONG_LABELS).mean(), rel=1e-5)
+
+
 def test_no_video_is_scored_with_constants_that_have_seen_it(shared, monkeypatch):
     monkeypatch.setattr(trials.flags, "FLAGS", type("Flags", (), {"data": shared}))
     sets = {"MOT17": trials.load("MOT17")}
-    for name, is_second in ("first", False), ("second", True):
-        seen = fit.half(sets, is_second)["MOT17"]
+    for name in "first", "second":
+        seen = fit.part(sets, name)["MOT17"]
         assert seen and all(video.fit != constants.fitted_on(name) for video in seen)
 
 
@@ -54,12 +72,13 @@ def test_rescoring_kept_evidence_equals_running_the_method(trial):
 
 
 def test_the_search_finds_a_known_best_and_changes_only_its_stage(monkeypatch):
-    best = np.array([0.2, 2.0, 0.9, 0.5])
+    best = np.array([0.2, 0.7, 0.9, 0.5, Fit().offline.caution])
 
     def measure(fits):
         return [{"MOT17": [-np.sum((each.offline - best) ** 2), 0]} for each in fits]
 
-    monkeypatch.setitem(fit.STAGES, "offline", fit.Stage(lambda *_: measure, 40))
+    stage = fit.STAGES["offline"]._replace(prepare=lambda *_: measure, generations=40)
+    monkeypatch.setitem(fit.STAGES, "offline", stage)
     found = fit.search("offline", Fit(), {})
     assert found.offline == pytest.approx(best, abs=0.02)
     assert found._replace(offline=Fit().offline) == Fit()

@@ -1,14 +1,9 @@
-import itertools
-import json
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from experiments.benchmark_step import crowd
 from experiments.clips import clip_videos
-from experiments.plus import detection, fit, links, peers, trials
-from experiments.plus.constants import FOLDS, Fit
+from experiments.plus import detection, peers, trials
 from tests.evaluation.scenes import CLASSES, write_clips
 from trust_jax.runs.results import BoxTable
 from trust_jax.types import GRADED, MODERATE
@@ -55,24 +50,6 @@ def test_yolo_like_scores_are_recognised(shared):
     video = clip_videos(shared)[0]
     trial = trials.Trial(video.name, False, video.load(), video.labels)
     assert detection.yolo_like(trial).recording.spec.score_scale == GRADED
-
-
-def test_every_constant_belongs_to_one_stage_and_is_fitted_in_both_folds():
-    names = list(Fit().named())
-    assert sorted(itertools.chain(*map(fit.constants_of, fit.STAGES))) == sorted(names)
-    assert [list(fold) for fold in json.loads(FOLDS.read_bytes()).values()] == [names] * 2
-
-
-def test_the_links_loss_is_that_of_all_possible_matchings():
-    end, start, odds = np.array([0, 0, 1]), np.array([0, 1, 1]), np.array([4.0, 2, 3])
-    matchings = [(), (0,), (1,), (2,), (0, 2)]
-    weights = np.array([odds[list(each)].prod() for each in matchings])
-    chances = (
-        np.array([weights @ [pair in x for x in matchings] for pair in (0, 2)]) / weights.sum()
-    )
-    sides = [links.Side(x, np.array([1, 0, 1]), np.zeros(3), np.ones(3)) for x in (end, start)]
-    loss = links.loss(SimpleNamespace(log_odds=np.log), odds, *sides)
-    assert loss == pytest.approx(-np.log(chances + links._WRONG_LABELS).mean(), rel=1e-5)
 
 
 def test_the_timed_crowd_has_its_stated_size():

@@ -34,7 +34,7 @@ def test_a_state_of_another_shape_is_refused(tmp_path, like):
 
 
 @pytest.mark.parametrize(
-    ("arrays", "message"), [({"state_version": 6}, "version 6"), ({"a": 1}, "not a saved state")]
+    ("arrays", "message"), [({"state_version": 99}, "version 99"), ({"a": 1}, "not a saved state")]
 )
 def test_other_files_are_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "s.npz", **arrays)

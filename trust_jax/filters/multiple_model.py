@@ -175,7 +175,7 @@ def smooth_motion(
     weight: PerTrack,
     intervals: Float[Array, " frames"],
     steering: Steering | None = None,
-    caution: float = 1.0,
+    caution: Float[ArrayLike, ""] = 1.0,
 ) -> tuple[Coordinates, Coordinates]:
     """Returns each track's path, and where its other boxes alone put it in each frame.
 
@@ -197,7 +197,8 @@ def smooth_motion(
     stream_error = RunningMean(
         *(summed(jnp.sum(weight * x, axis=-1, keepdims=True)) for x in (errors, weight))
     ).mean
-    errors, handicap = summed(errors), caution ** jnp.arange(len(VELOCITY_NOISE))[:, None, None]
+    errors = summed(errors)
+    handicap = jnp.power(caution, jnp.arange(len(VELOCITY_NOISE)))[:, None, None]
     cautious = blend(path.position, handicap * errors, handicap * stream_error)
     return cautious, blend(left_out, errors, stream_error)
 
